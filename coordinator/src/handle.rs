@@ -1,0 +1,87 @@
+//! How the rest of the program talks to a running coordinator.
+
+use tandem_step::{Sampled, Sampling};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::Status;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// Generation also ends when the context is full.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    /// Tokens that end the answer.
+    pub stop_tokens: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// This token is one of the request's `stop_tokens`.
+    Stop,
+    Length,
+}
+
+/// One generated token. The last of an answer has `finish`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub sampled: Sampled,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RequestError {
+    #[error(
+        "the prompt has {prompt} tokens, but the context holds {context}, the answer included; \
+         shorten the prompt or raise --context"
+    )]
+    TooLong { prompt: usize, context: usize },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0} requests are already waiting; try again later")]
+    Busy(usize),
+    #[error("the cluster is not ready: {0}")]
+    Unavailable(String),
+    /// The request had been accepted.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// An answer as it is made. Dropping it cancels the request.
+pub type Generation = mpsc::UnboundedReceiver<Result<Event, RequestError>>;
+
+/// A request on its way to the scheduler.
+pub struct Command {
+    pub request: Request,
+    pub reply: oneshot::Sender<Result<Generation, RequestError>>,
+}
+
+#[derive(Clone)]
+pub struct Coordinator {
+    commands: mpsc::Sender<Command>,
+    status: watch::Receiver<Status>,
+}
+
+impl Coordinator {
+    /// A handle on whatever answers `commands`.
+    pub fn new(commands: mpsc::Sender<Command>, status: watch::Receiver<Status>) -> Self {
+        Self { commands, status }
+    }
+
+    /// Queues a request, or says why it is refused.
+    pub async fn generate(&self, request: Request) -> Result<Generation, RequestError> {
+        let stopped = || RequestError::Unavailable("the coordinator has stopped".into());
+        let (reply, answer) = oneshot::channel();
+        self.commands.send(Command { request, reply }).await.map_err(|_| stopped())?;
+        answer.await.map_err(|_| stopped())?
+    }
+
+    pub fn status(&self) -> Status {
+        self.status.borrow().clone()
+    }
+
+    /// Wakes whenever the status changes.
+    pub fn watch(&self) -> watch::Receiver<Status> {
+        self.status.clone()
+    }
+}

@@ -1,0 +1,20 @@
+//! Reads a GGUF file or a Hugging Face folder into one [`ModelSpec`] and its named tensors.
+//!
+//! Tensors go by their GGUF names and keep the checkpoint's row order, whichever file they came from.
+
+mod checkpoint;
+mod error;
+mod family;
+mod format;
+pub mod gguf;
+mod model;
+mod rope;
+mod spec;
+mod tensor;
+
+pub use error::{Error, Result};
+pub use format::Format;
+pub use model::{Model, Source};
+pub use rope::Rope;
+pub use spec::{Attention, FeedForward, Layer, Mixer, ModelSpec, Weight};
+pub use tensor::Tensor;

@@ -1,0 +1,75 @@
+use std::fs::File;
+use std::path::Path;
+
+use bytes::Bytes;
+
+use crate::error::ensure;
+use crate::{Error, Format, Result};
+
+/// A matrix as it is stored: `rows` outputs of `columns` inputs each. Cloning shares the bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    format: Format,
+    rows: usize,
+    columns: usize,
+    bytes: Bytes,
+}
+
+impl Tensor {
+    pub fn new(format: Format, rows: usize, columns: usize, bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        let size = format.size(rows, columns)?;
+        ensure(bytes.len() == size, || {
+            format!("{rows} x {columns} {format} values take {size} bytes, not {}", bytes.len())
+        })?;
+        Ok(Self { format, rows, columns, bytes })
+    }
+
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        let size = self.bytes.len() / self.rows;
+        &self.bytes[row * size..][..size]
+    }
+
+    /// Every value, row by row.
+    pub fn decode(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        self.format.decode(&self.bytes, &mut values);
+        values
+    }
+
+    /// A copy with the even outputs of each head before the odd ones. A vector's outputs are its values.
+    pub(crate) fn with_pairs_split(&self, head_dim: usize) -> Self {
+        let outputs = if self.rows == 1 { self.columns } else { self.rows };
+        let size = self.bytes.len() / outputs;
+        let mut bytes = Vec::with_capacity(self.bytes.len());
+        for head in self.bytes.chunks(head_dim * size) {
+            for parity in 0..2 {
+                head.chunks(size).skip(parity).step_by(2).for_each(|output| bytes.extend_from_slice(output));
+            }
+        }
+        Self { bytes: bytes.into(), ..self.clone() }
+    }
+}
+
+#[allow(unsafe_code)]
+pub(crate) fn map_file(path: &Path) -> Result<Bytes> {
+    // SAFETY: the map is read-only and read as plain bytes. A model file must not be rewritten while it is open.
+    let map = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
+    map.map(Bytes::from_owner).map_err(|cause| Error::Io { path: path.into(), cause })
+}
