@@ -1,1 +1,19 @@
+//! The [`Backend`] trait and its implementations.
+//!
+//! A worker loads weights into a backend, hands it one [`Program`], and then submits batches.
 
+#![allow(unsafe_code, reason = "kernels use SIMD intrinsics and the CUDA driver")]
+
+mod backend;
+mod batch;
+mod checksum;
+#[cfg(test)]
+mod conformance;
+mod program;
+mod reference;
+mod sampling;
+
+pub use backend::{Backend, Error, Output, Result};
+pub use batch::{Batch, PageTables};
+pub use program::{Attend, Buffer, Heads, Matrix, Norm, Op, Operand, Parts, Program, Vector};
+pub use reference::Reference;

@@ -1,0 +1,70 @@
+use tandem_step::{Fault, Limits, Sampled};
+
+use crate::{Batch, Matrix, Parts, Program, Vector};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The device, or a library that it needs, is absent or too old.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0} is not supported on this device")]
+    Unsupported(String),
+    #[error("out of memory when {bytes} more bytes were needed; lower --context or --memory")]
+    OutOfMemory { bytes: usize },
+    #[error("the step is malformed: {0}")]
+    BadStep(String),
+    #[error("{0}")]
+    Device(String),
+}
+
+/// What one batch made.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    /// The program's output buffer, row by row, or nothing if it has none.
+    pub rows: Vec<f32>,
+    /// One for each sequence that has a `sampling`, in order, if the program samples.
+    pub sampled: Vec<Sampled>,
+    /// The verdict. Unless it is empty, nothing above may be used.
+    pub faults: Vec<Fault>,
+}
+
+/// One device. Every implementation keeps three promises, which the conformance suite tests:
+///
+/// - All memory is allocated by the time [`Backend::prepare`] returns.
+/// - A row's bits depend on its phase and its sequence's earlier rows, never on the rest of the batch, on
+///   how a prompt was cut into chunks, on which pages it has, or on the number of threads.
+/// - Weights and KV are summed as they are read, and a sum that differs from the one taken when they were
+///   written is a fault in that batch's output.
+pub trait Backend: Send {
+    /// `name` is for verdicts.
+    fn load_matrix(&mut self, name: &str, parts: Parts) -> Result<Matrix>;
+
+    fn load_vector(&mut self, name: &str, values: &[f32]) -> Result<Vector>;
+
+    /// Takes the one program that this backend will run, after all of its weights are loaded.
+    fn prepare(&mut self, program: Program, limits: Limits) -> Result<()>;
+
+    /// Starts the program on a batch. `input` fills the program's input buffer, row by row.
+    fn submit(&mut self, batch: &Batch, input: &[f32]) -> Result<()>;
+
+    /// Waits for the oldest batch that has not been collected.
+    fn collect(&mut self) -> Result<Output>;
+
+    /// How many batches may be submitted and not yet collected.
+    fn queue_depth(&self) -> usize {
+        1
+    }
+
+    /// Names the kernels that the prepared program runs.
+    fn kernels(&self) -> Vec<String>;
+
+    /// Flips one bit where it is kept on the device.
+    #[cfg(test)]
+    fn corrupt(&mut self, target: crate::conformance::Target);
+
+    /// Whether the guard regions on both sides of every writable buffer are as they were made.
+    #[cfg(test)]
+    fn guards_intact(&mut self) -> bool;
+}

@@ -1,0 +1,124 @@
+//! A step that has been checked against a stage's limits, so that kernels may index by it.
+
+use tandem_step::{DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, Phase, Sequence, Step};
+
+use crate::{Error, Result};
+
+/// Each slot's pages, kept up to date from the steps that pass.
+pub struct PageTables {
+    limits: Limits,
+    vocab: usize,
+    tables: Vec<Vec<u32>>,
+}
+
+pub struct Batch<'a> {
+    step: &'a Step,
+    tables: &'a [Vec<u32>],
+}
+
+impl PageTables {
+    pub fn new(limits: Limits, vocab: usize) -> Self {
+        Self { limits, vocab, tables: vec![Vec::new(); limits.slots] }
+    }
+
+    pub fn admit<'a>(&'a mut self, step: &'a Step) -> Result<Batch<'a>> {
+        let most = match step.phase {
+            Phase::Prefill => self.limits.rows,
+            Phase::Decode => DECODE_ROWS.min(self.limits.rows),
+        };
+        require((1..=most).contains(&step.rows()), "it has no rows, or too many")?;
+        require(step.sequences.len() <= DECODE_ROWS, "it has too many sequences")?;
+        for (index, sequence) in step.sequences.iter().enumerate() {
+            require(
+                step.sequences[..index].iter().all(|other| other.slot != sequence.slot),
+                "a slot repeats",
+            )?;
+            self.extend(sequence)?;
+        }
+        Ok(Batch { step, tables: &self.tables })
+    }
+
+    fn extend(&mut self, sequence: &Sequence) -> Result<()> {
+        let Sequence { slot, start, tokens, new_pages, sampling } = sequence;
+        let known = |&token: &u32| (token as usize) < self.vocab || token == LAST_SAMPLED;
+        require(
+            !tokens.is_empty() && tokens.iter().all(known),
+            "a token is missing or outside the vocabulary",
+        )?;
+        require((*slot as usize) < self.limits.slots, "a slot is out of range")?;
+        require(new_pages.iter().all(|&page| (page as usize) < self.limits.pages), "a page is out of range")?;
+        let alternatives = sampling.and_then(|sampling| sampling.logprobs).unwrap_or(0);
+        require(usize::from(alternatives) <= MAX_TOP_LOGPROBS, "it asks for too many log probabilities")?;
+
+        let table = &mut self.tables[*slot as usize];
+        let kept = (*start as usize).div_ceil(PAGE_TOKENS);
+        let needed = (*start as usize + tokens.len()).div_ceil(PAGE_TOKENS);
+        let covered = kept <= table.len() && kept + new_pages.len() == needed && needed <= self.limits.pages;
+        require(covered, "a sequence's pages do not match its positions")?;
+        table.truncate(kept);
+        table.extend(new_pages);
+        Ok(())
+    }
+}
+
+fn require(condition: bool, problem: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::BadStep(problem.into())) }
+}
+
+/// One row of a batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Row<'a> {
+    pub sequence: &'a Sequence,
+    pub token: u32,
+    pub position: usize,
+    /// The sequence's pages, which cover all of its rows in this batch.
+    pub pages: &'a [u32],
+}
+
+impl<'a> Batch<'a> {
+    pub(crate) fn phase(&self) -> Phase {
+        self.step.phase
+    }
+
+    pub(crate) fn row_count(&self) -> usize {
+        self.step.rows()
+    }
+
+    /// Each sequence, with the index of its first row and its pages.
+    pub(crate) fn sequences(&self) -> impl Iterator<Item = (usize, &'a Sequence, &'a [u32])> + use<'a> {
+        let tables = self.tables;
+        self.step.sequences.iter().scan(0, move |next, sequence| {
+            let first = std::mem::replace(next, *next + sequence.tokens.len());
+            Some((first, sequence, tables[sequence.slot as usize].as_slice()))
+        })
+    }
+
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'a>> + use<'a> {
+        self.sequences().flat_map(|(_, sequence, pages)| {
+            let positions = sequence.start as usize..;
+            sequence.tokens.iter().zip(positions).map(move |(&token, position)| Row {
+                sequence,
+                token,
+                position,
+                pages,
+            })
+        })
+    }
+
+    /// The rows after which a token is drawn.
+    pub(crate) fn draws(&self) -> impl Iterator<Item = Draw> + use<'a> {
+        self.sequences().filter_map(|(first, sequence, _)| {
+            let last = sequence.tokens.len() - 1;
+            let (slot, position) = (sequence.slot as usize, sequence.start as usize + last);
+            sequence.sampling.map(|sampling| Draw { row: first + last, slot, position, sampling })
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Draw {
+    pub row: usize,
+    pub slot: usize,
+    pub position: usize,
+    pub sampling: tandem_step::Sampling,
+}

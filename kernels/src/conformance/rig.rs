@@ -1,0 +1,183 @@
+//! Builds a program on a backend and feeds it steps.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use tandem_model::{Format, Rope, Tensor};
+use tandem_step::{Limits, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
+
+use super::{Subject, random, reference};
+use crate::{Backend, Matrix, Norm, Output, PageTables, Parts, Program, Vector};
+
+pub const VOCAB: usize = 1003;
+const SLOTS: usize = 16;
+
+pub struct Builder {
+    pub backend: Box<dyn Backend>,
+    pub program: Program,
+    pub rng: Rng,
+}
+
+impl Builder {
+    pub fn tensor(&mut self, format: Format, rows: usize, columns: usize) -> Tensor {
+        random::tensor(&mut self.rng, format, rows, columns)
+    }
+
+    pub fn stacked(&mut self, name: &str, parts: &[(Format, usize)], columns: usize) -> Matrix {
+        let tensors: Vec<_> =
+            parts.iter().map(|&(format, rows)| self.tensor(format, rows, columns)).collect();
+        self.backend.load_matrix(name, Parts::Stacked(&tensors)).unwrap()
+    }
+
+    pub fn gated(&mut self, name: &str, formats: [Format; 2], rows: usize, columns: usize) -> Matrix {
+        let tensors = formats.map(|format| self.tensor(format, rows, columns));
+        self.backend.load_matrix(name, Parts::Gated(&tensors)).unwrap()
+    }
+
+    pub fn identity(&mut self, size: usize) -> Matrix {
+        self.backend.load_matrix("identity", Parts::Stacked(&[random::identity(size)])).unwrap()
+    }
+
+    pub fn vector(&mut self, name: &str, width: usize, mean: f32) -> Vector {
+        let values: Vec<f32> =
+            random::values(&mut self.rng, width).iter().map(|value| mean * (1.0 + 0.2 * value)).collect();
+        self.backend.load_vector(name, &values).unwrap()
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize) -> Norm {
+        Norm { weight: self.vector(name, width, 1.0), epsilon: 1e-5 }
+    }
+}
+
+/// Consecutive positions of one slot's sequence.
+#[derive(Clone)]
+pub struct Span {
+    pub slot: u32,
+    pub positions: Range<usize>,
+    pub sampling: Option<Sampling>,
+    /// In place of the tokens that slot and position would give.
+    pub token: Option<u32>,
+}
+
+pub fn span(slot: u32, positions: Range<usize>) -> Span {
+    Span { slot, positions, sampling: None, token: None }
+}
+
+pub struct Rig {
+    pub backend: Box<dyn Backend>,
+    tables: PageTables,
+    input_width: usize,
+    free: Vec<u32>,
+    pub pages: Vec<Vec<u32>>,
+}
+
+impl Rig {
+    /// Equal calls of `build` make equal weights.
+    pub fn new(subject: &Subject, rows: usize, pages: usize, build: impl Fn(&mut Builder)) -> Self {
+        let program = Program::new(Rope::new(10_000.0, 16));
+        let mut builder = Builder { backend: (subject.open)(), program, rng: Rng::with_seed(1) };
+        build(&mut builder);
+        let Builder { mut backend, program, mut rng } = builder;
+        let input_width = program.input.map_or(0, |buffer| program.buffers[buffer.0]);
+        let limits = Limits { rows, pages, slots: SLOTS };
+        backend.prepare(program, limits).unwrap();
+        let mut free: Vec<u32> = (0..pages as u32).collect();
+        rng.shuffle(&mut free);
+        Self {
+            backend,
+            tables: PageTables::new(limits, VOCAB),
+            input_width,
+            free,
+            pages: vec![Vec::new(); SLOTS],
+        }
+    }
+
+    /// Tokens and activations are functions of slot and position. A span that starts earlier than the slot
+    /// had reached gives the later pages back, with what they hold.
+    pub fn run(&mut self, phase: Phase, spans: &[Span]) -> Output {
+        self.run_changed(phase, spans, |_| ())
+    }
+
+    pub fn run_changed(&mut self, phase: Phase, spans: &[Span], change: impl Fn(&mut [f32])) -> Output {
+        let (mut input, mut sequences) = (Vec::new(), Vec::new());
+        for Span { slot, positions, sampling, token } in spans.iter().cloned() {
+            let (pages, kept) = (&mut self.pages[slot as usize], positions.start.div_ceil(PAGE_TOKENS));
+            self.free.extend(pages.drain(kept..));
+            pages.extend((kept..positions.end.div_ceil(PAGE_TOKENS)).map(|_| self.free.pop().unwrap()));
+            let (start, mut tokens) = (positions.start as u32, Vec::new());
+            for position in positions {
+                let mut rng = Rng::with_seed(u64::from(slot) << 32 | position as u64);
+                tokens.push(token.unwrap_or(rng.u32(..VOCAB as u32)));
+                input.extend(random::values(&mut rng, self.input_width));
+            }
+            sequences.push(Sequence { slot, start, tokens, new_pages: pages[kept..].to_vec(), sampling });
+        }
+        change(&mut input);
+        let step = Step { phase, sequences };
+        self.backend.submit(&self.tables.admit(&step).unwrap(), &input).unwrap();
+        let output = self.backend.collect().unwrap();
+        assert!(self.backend.guards_intact(), "a kernel wrote outside its buffer");
+        output
+    }
+}
+
+/// Requires a clean verdict, and each row of `width` values within `tolerance`.
+pub fn assert_close(found: &Output, wanted: &Output, width: usize, tolerance: f32, label: &str) {
+    assert_eq!(found.faults, [], "{label}");
+    assert_eq!((found.rows.len(), found.sampled.len()), (wanted.rows.len(), wanted.sampled.len()), "{label}");
+    for (row, (found, wanted)) in found.rows.chunks(width).zip(wanted.rows.chunks(width)).enumerate() {
+        let error: f32 = found.iter().zip(wanted).map(|(a, b)| (a - b) * (a - b)).sum();
+        let error = (error / wanted.iter().map(|value| value * value).sum::<f32>()).sqrt();
+        assert!(
+            error <= tolerance,
+            "{label}: row {row} is off by {error}: {:?}, not {:?}",
+            &found[..4],
+            &wanted[..4]
+        );
+    }
+}
+
+/// A subject beside the reference, with the same program.
+pub struct Pair {
+    rigs: [Rig; 2],
+    label: String,
+    tolerance: f32,
+}
+
+impl Pair {
+    pub fn new(
+        subject: &Subject,
+        label: String,
+        formats: &[Format],
+        rows: usize,
+        pages: usize,
+        build: impl Fn(&mut Builder),
+    ) -> Self {
+        let quantized = formats.iter().any(|format| format.block_values() > 1);
+        let tolerance = if quantized { subject.quantized_tolerance } else { subject.float_tolerance };
+        Self {
+            rigs: [subject, &reference()].map(|subject| Rig::new(subject, rows, pages, &build)),
+            label,
+            tolerance,
+        }
+    }
+
+    /// Requires the two to agree. Returns the subject's output first.
+    pub fn check(&mut self, phase: Phase, spans: &[Span]) -> [Output; 2] {
+        let [found, wanted] = self.rigs.each_mut().map(|rig| rig.run(phase, spans));
+        let rows: usize = spans.iter().map(|span| span.positions.len()).sum();
+        let label = format!("{}, {phase:?} of {rows} rows from {}", self.label, spans[0].positions.start);
+        assert_close(&found, &wanted, (wanted.rows.len() / rows).max(1), self.tolerance, &label);
+        [found, wanted]
+    }
+
+    /// Batches of many sizes, none above `rows`.
+    pub fn check_sizes(&mut self, rows: usize) {
+        for count in [1, 2, 7, 9, 16] {
+            self.check(Phase::Decode, &[span(0, 0..count)]);
+        }
+        for count in [1, 19, 67, rows] {
+            self.check(Phase::Prefill, &[span(0, 0..count)]);
+        }
+    }
+}
