@@ -1,0 +1,66 @@
+//! Renders a chat template as transformers does.
+
+use std::collections::BTreeMap;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind, Value, context};
+
+use super::tojson::tojson;
+use crate::Message;
+
+const NAME: &str = "chat template";
+/// A unit is one instruction or 64 bytes of text, so this ends a template that runs away.
+const FUEL: u64 = 20_000_000;
+
+pub struct Template(Environment<'static>);
+
+impl Template {
+    pub fn new(source: String, named_tokens: BTreeMap<String, String>) -> Result<Self, Error> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_fuel(Some(FUEL));
+        // Debug information would put the messages into errors.
+        environment.set_debug(false);
+        environment.add_filter("tojson", tojson);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", strftime_now);
+        for (name, token) in named_tokens {
+            environment.add_global(name, token);
+        }
+        environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
+        Ok(Self(environment))
+    }
+
+    /// The conversation, up to where the assistant starts to answer.
+    pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
+        self.0.get_template(NAME)?.render(context! {
+            messages => Serde(messages),
+            add_generation_prompt => true,
+            tools => (),
+            documents => (),
+        })
+    }
+}
+
+/// `{% generation %}` marks the assistant's text for training, and renders its body as it is.
+fn without_generation_tags(source: &str) -> String {
+    let tags = source.split_inclusive("%}").map(|part| {
+        let Some((text, tag)) = part.rsplit_once("{%") else { return part.into() };
+        match tag.trim_matches(|letter: char| letter.is_whitespace() || "-+%}".contains(letter)) {
+            "generation" | "endgeneration" => format!("{text}{{%{}", tag.replace("generation", "with")),
+            _ => part.into(),
+        }
+    });
+    tags.collect()
+}
+
+fn raise_exception(message: String) -> Result<Value, Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, message))
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        .map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))
+}
