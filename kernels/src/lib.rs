@@ -9,11 +9,13 @@ mod batch;
 mod checksum;
 #[cfg(test)]
 mod conformance;
+mod device;
 mod program;
 mod reference;
 mod sampling;
 
 pub use backend::{Backend, Error, Output, Result};
 pub use batch::{Batch, PageTables};
+pub use device::{Device, Probe};
 pub use program::{Attend, Buffer, Heads, Matrix, Norm, Op, Operand, Parts, Program, Vector};
 pub use reference::Reference;

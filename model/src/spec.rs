@@ -126,10 +126,17 @@ impl Layer {
         format!("blk.{index}.{part}")
     }
 
-    /// Keys and values that one token adds to this layer's cache.
-    pub fn kv_values(&self) -> usize {
+    /// What one token adds to this layer's cache: for each head, f16 keys and values and their checksum.
+    pub fn kv_bytes(&self) -> usize {
         let Mixer::Attention(attention) = self.mixer;
-        2 * attention.kv_heads * attention.head_dim
+        attention.kv_heads * (4 * attention.head_dim + 4)
+    }
+
+    /// A bound on the values that one row has in scratch on its way through this layer.
+    pub fn activations(&self, hidden: usize) -> usize {
+        let Mixer::Attention(Attention { heads, kv_heads, head_dim, .. }) = self.mixer;
+        let FeedForward::Dense { width } = self.feed_forward;
+        3 * hidden + (3 * heads + 2 * kv_heads) * head_dim + 2 * width
     }
 
     fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {

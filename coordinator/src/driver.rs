@@ -1,0 +1,332 @@
+//! The coordinator's life: wait for workers, plan, load, serve, and start over if the plan breaks.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_model::Model;
+use tandem_proto::cluster::Assignment;
+use tandem_proto::cluster::report::Kind;
+use tandem_step::Sampling;
+use tandem_transport::{Inbox, Mailbox, Node};
+use tokio::sync::{mpsc, watch};
+
+use crate::members::{Member, MemberId, Members, News};
+use crate::planner::{Needs, Plan, plan};
+use crate::scheduler::Scheduler;
+use crate::serving::Serving;
+use crate::{
+    Command, Coordinator, Door, Load, PlanError, Request, RequestError, Split, StageStatus, State, Status,
+};
+
+/// After a failure, so that the news of a dead worker arrives before the next plan counts on it.
+const SETTLE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The model's name, for the status.
+    pub name: String,
+    pub split: Split,
+    /// The most that fits, if absent.
+    pub context: Option<usize>,
+    /// Workers in this process.
+    pub local_workers: usize,
+    /// Remote workers to wait for. If absent, as many as it takes for the model to fit.
+    pub remote_workers: Option<usize>,
+}
+
+/// Why a cluster never became ready.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Plan(#[from] PlanError),
+    #[error("{0}")]
+    Load(String),
+}
+
+/// The future is the coordinator itself. Once it has been ready, it runs for as long as it is polled.
+pub fn start(
+    model: Arc<Model>,
+    settings: Settings,
+    node: Node,
+) -> (Coordinator, Door, impl Future<Output = Result<Infallible, StartError>>) {
+    let (command_sender, commands) = mpsc::channel(64);
+    let (news_sender, news) = mpsc::unbounded_channel();
+    let status = watch::Sender::new(Status { model: settings.name.clone(), ..Status::default() });
+    let handle = Coordinator::new(command_sender, status.subscribe());
+    let door = Door::new(model.clone(), news_sender);
+    let driver = Driver {
+        needs: Needs::of(&model),
+        model,
+        settings,
+        node,
+        commands,
+        news,
+        status,
+        members: Members::default(),
+        served: false,
+    };
+    (handle, door, driver.run())
+}
+
+struct Driver {
+    model: Arc<Model>,
+    needs: Needs,
+    settings: Settings,
+    node: Node,
+    commands: mpsc::Receiver<Command>,
+    news: mpsc::UnboundedReceiver<News>,
+    status: watch::Sender<Status>,
+    members: Members,
+    /// Whether any plan has been ready.
+    served: bool,
+}
+
+/// A plan that has been handed out.
+struct Deployment {
+    id: u64,
+    plan: Plan,
+    /// The member of each stage.
+    members: Vec<MemberId>,
+}
+
+enum Failure {
+    Left(String),
+    Other(String),
+}
+
+impl Driver {
+    async fn run(mut self) -> Result<Infallible, StartError> {
+        let mut pause = SETTLE;
+        loop {
+            let plan = self.gather().await?;
+            let ids: Vec<MemberId> = self.members.0.keys().copied().collect();
+            let deployment = Deployment {
+                id: fastrand::u64(..),
+                members: plan.stages.iter().map(|stage| ids[stage.device]).collect(),
+                plan,
+            };
+            let failure = self.deploy(&deployment).await;
+            self.members.0.values().for_each(|member| member.order(None));
+            let cause = match failure {
+                Failure::Other(cause) if !self.served => return Err(StartError::Load(cause)),
+                Failure::Left(cause) | Failure::Other(cause) => cause,
+            };
+            tracing::error!("{cause}; planning again");
+            // A plan that keeps failing to load is tried less and less often.
+            pause = if self.status.borrow().state == State::Ready {
+                SETTLE
+            } else {
+                (2 * pause).min(60 * SETTLE)
+            };
+            self.wait(cause);
+            tokio::time::timeout(pause, async {
+                loop {
+                    self.idle().await;
+                }
+            })
+            .await
+            .ok();
+        }
+    }
+
+    fn wait(&mut self, detail: String) {
+        metrics::gauge!("tandem_ready").set(0);
+        self.status.send_modify(|status| {
+            (status.state, status.detail, status.stages, status.load) =
+                (State::Waiting, detail, Vec::new(), Load::default());
+        });
+        self.list_spares(&[]);
+    }
+
+    fn list_spares(&self, used: &[MemberId]) {
+        metrics::gauge!("tandem_workers").set(self.members.0.len() as f64);
+        let spares = self.members.0.iter().filter(|(id, _)| !used.contains(id));
+        self.status
+            .send_modify(|status| status.spare = spares.map(|(_, member)| member.name.clone()).collect());
+    }
+
+    async fn gather(&mut self) -> Result<Plan, PlanError> {
+        loop {
+            let Settings { split, context, local_workers, remote_workers, .. } = self.settings;
+            // Once it has served, the cluster goes on with whoever is left.
+            let awaited = remote_workers.filter(|_| !self.served);
+            let (joined, wanted) = (self.members.remote(), awaited.unwrap_or(0));
+            let detail = if joined < wanted {
+                format!("{joined} of {wanted} workers have joined")
+            } else if self.members.0.len() < (joined + local_workers).max(1) {
+                "no worker has joined".into()
+            } else {
+                match plan(&self.needs, &self.members.devices(), split, context) {
+                    Err(error @ PlanError::DoesNotFit { .. }) if awaited.is_none() => {
+                        format!("waiting for workers, as {error}")
+                    }
+                    Err(error) if self.served => error.to_string(),
+                    result => return result,
+                }
+            };
+            self.wait(detail);
+            self.idle().await;
+        }
+    }
+
+    /// Turns requests away until there is news of a member.
+    async fn idle(&mut self) {
+        loop {
+            tokio::select! {
+                Some(command) = self.commands.recv() => self.turn_away(command),
+                Some(news) = self.news.recv() => return drop(self.note(news)),
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    fn turn_away(&self, command: Command) {
+        command.reply.send(Err(RequestError::Unavailable(self.status.borrow().detail.clone()))).ok();
+    }
+
+    /// Keeps the list of members. Returns who left, or who reported what.
+    fn note(&mut self, news: News) -> Option<(MemberId, Result<Kind, Member>)> {
+        match news {
+            News::Joined(id, member) => {
+                tracing::info!(worker = member.name, device = member.device.description, "joined");
+                self.members.0.insert(id, member);
+                None
+            }
+            News::Reported(id, kind) => Some((id, Ok(kind))),
+            News::Left(id) => self.members.0.remove(&id).map(|member| (id, Err(member))),
+        }
+    }
+
+    async fn deploy(&mut self, deployment: &Deployment) -> Failure {
+        let members: Vec<&Member> = deployment.members.iter().map(|id| &self.members.0[id]).collect();
+        if let Some([from, to]) = members.array_windows().find(|[from, to]| !from.reaches(to)) {
+            let (from, to) = (&from.name, &to.name);
+            return Failure::Other(format!(
+                "workers {from} and {to} cannot reach each other, as one joined over loopback; give it the coordinator's LAN address"
+            ));
+        }
+        let Deployment { id, plan, .. } = deployment;
+        let mut inbox = self.node.inbox(Mailbox { plan: *id, stage: members.len() as u32 });
+        let (outlet, carry) = self.node.link(members[0].address, Mailbox { plan: *id, stage: 0 });
+        self.assign(deployment, &members);
+        let scheduler = Scheduler::new(plan.limits, plan.context, self.model.spec().vocab, members.len());
+        let culprits =
+            members.iter().map(|member| format!("worker {} ({})", member.name, member.device.id)).collect();
+        let mut serving = Serving::new(scheduler, outlet, culprits);
+        let first = members[0].name.clone();
+        let failure = tokio::select! {
+            Err(failure) = self.serve(deployment, &mut serving, &mut inbox) => failure,
+            error = carry => Failure::Other(format!("on the way to worker {first}, {error}")),
+        };
+        let (Failure::Left(cause) | Failure::Other(cause)) = &failure;
+        serving.fail_all(cause);
+        failure
+    }
+
+    fn assign(&self, Deployment { id, plan, members: ids }: &Deployment, members: &[&Member]) {
+        let spec = postcard::to_stdvec(self.model.spec()).expect("a spec is plain data");
+        let mut stages = Vec::new();
+        for (index, (stage, member)) in plan.stages.iter().zip(members).enumerate() {
+            let next = members.get(index + 1).and_then(|next| next.address);
+            member.order(Some(Assignment {
+                plan: *id,
+                stage: index as u32,
+                spec: spec.clone().into(),
+                first_layer: stage.layers.start as u32,
+                end_layer: stage.layers.end as u32,
+                rows: plan.limits.rows as u32,
+                pages: plan.limits.pages as u32,
+                slots: plan.limits.slots as u32,
+                next_address: next.map(|address| address.to_string()).unwrap_or_default(),
+            }));
+            stages.push(StageStatus {
+                worker: member.name.clone(),
+                device: format!("{} ({})", member.device.id, member.device.description),
+                layers: stage.layers.clone(),
+                weight_bytes: self.model.weight_bytes(stage.layers.clone()),
+                loaded_bytes: 0,
+                kv_bytes: self.needs.kv_bytes(stage.layers.clone(), plan.limits.pages),
+                kernels: Vec::new(),
+            });
+        }
+        self.status.send_modify(|status| {
+            (status.state, status.detail) = (State::Loading, "the model is loading".into());
+            (status.context, status.stages) = (plan.context, stages);
+        });
+        self.list_spares(ids);
+    }
+
+    /// Waits for every stage, sends one token round to prove the links, and then takes requests.
+    async fn serve(
+        &mut self,
+        deployment: &Deployment,
+        serving: &mut Serving,
+        inbox: &mut Inbox,
+    ) -> Result<Infallible, Failure> {
+        let (mut loading, mut probe, mut ready) = (deployment.members.len(), None, false);
+        loop {
+            tokio::select! {
+                biased;
+                Some(news) = self.news.recv() => loading -= usize::from(self.follow(deployment, news)?),
+                frame = inbox.receive() => {
+                    let frame = frame.map_err(|error| Failure::Other(format!("on the way back from the last stage, {error}")))?;
+                    serving.receive(frame).map_err(Failure::Other)?;
+                }
+                Some(command) = self.commands.recv() => match ready {
+                    true => drop(command.reply.send(serving.submit(command.request))),
+                    false => self.turn_away(command),
+                },
+            }
+            let failed = |error: RequestError| Failure::Other(error.to_string());
+            if loading == 0 && probe.is_none() {
+                let request = Request {
+                    prompt: vec![0],
+                    max_tokens: Some(1),
+                    sampling: Sampling::GREEDY,
+                    stop_tokens: Vec::new(),
+                };
+                probe = Some(serving.submit(request).map_err(failed)?);
+            }
+            if let Some(Ok(event)) = probe.as_mut().filter(|_| !ready).map(|probe| probe.try_recv()) {
+                event.map_err(failed)?;
+                (ready, self.served) = (true, true);
+                metrics::gauge!("tandem_ready").set(1);
+                self.status
+                    .send_modify(|status| (status.state, status.detail) = (State::Ready, String::new()));
+            }
+            let load = serving.pump();
+            self.status.send_if_modified(|status| std::mem::replace(&mut status.load, load) != load);
+        }
+    }
+
+    /// Takes news while a plan stands. Returns whether one more stage is ready.
+    fn follow(&mut self, deployment: &Deployment, news: News) -> Result<bool, Failure> {
+        let noted = self.note(news);
+        self.list_spares(&deployment.members);
+        let Some((id, report)) = noted else { return Ok(false) };
+        let Some(stage) = deployment.members.iter().position(|&member| member == id) else {
+            return Ok(false);
+        };
+        match report
+            .map_err(|member| Failure::Left(format!("worker {} has left the cluster", member.name)))?
+        {
+            Kind::Progress(progress) if progress.plan == deployment.id => {
+                self.status.send_modify(|status| status.stages[stage].loaded_bytes = progress.loaded_bytes);
+            }
+            Kind::Ready(ready) if ready.plan == deployment.id => {
+                self.status.send_modify(|status| status.stages[stage].kernels = ready.kernels);
+                return Ok(true);
+            }
+            Kind::Failure(failure) if failure.plan == deployment.id => {
+                let member = &self.members.0[&id];
+                return Err(Failure::Other(format!(
+                    "worker {} ({}) failed: {}",
+                    member.name, member.device.id, failure.cause
+                )));
+            }
+            _ => (),
+        }
+        Ok(false)
+    }
+}

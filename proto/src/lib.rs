@@ -1,0 +1,9 @@
+//! The messages and services in this crate's `.proto` files.
+
+/// Control of a cluster.
+pub mod cluster {
+    /// Raised whenever a control message, a frame or the model description changes its meaning.
+    pub const PROTOCOL: u32 = 1;
+
+    tonic::include_proto!("tandem.cluster");
+}

@@ -1,0 +1,190 @@
+//! A worker's membership: it says hello, then follows orders until the coordinator goes.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tandem_kernels::{Device, PageTables};
+use tandem_model::{ModelSpec, Tensor};
+use tandem_proto::cluster::report::Kind;
+use tandem_proto::cluster::{self, Assignment, Failure, Hello, Order, PROTOCOL, Progress, Ready, Report};
+use tandem_step::Limits;
+use tandem_transport::{LinkError, Mailbox, Node};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::{Stream, StreamExt};
+
+use crate::stage::Stage;
+use crate::{Error, Result, build_program};
+
+/// Gives a tensor by name. It may block.
+pub type Weights = Arc<dyn Fn(&str) -> Result<Tensor> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Worker {
+    name: String,
+    device: Device,
+    description: cluster::Device,
+}
+
+/// What a worker needs from the process around it.
+#[derive(Clone)]
+pub(crate) struct Session {
+    worker: Worker,
+    node: Node,
+    reports: mpsc::UnboundedSender<Report>,
+}
+
+impl Worker {
+    /// Measures the device. `memory` is the most that a plan may use of it.
+    pub fn new(name: String, device: Device, memory: Option<u64>) -> Result<Self> {
+        let probe = device.probe()?;
+        if let Some(memory) = memory.filter(|&memory| memory > probe.free_memory) {
+            let (asked, free) = (memory >> 20, probe.free_memory >> 20);
+            return Err(Error::Other(format!(
+                "--memory asks for {asked} MiB, but {device} has only {free} MiB free"
+            )));
+        }
+        let description = cluster::Device {
+            id: device.to_string(),
+            description: probe.description,
+            memory_pool: if memory.is_some() { String::new() } else { probe.memory_pool },
+            memory: memory.unwrap_or(probe.free_memory.saturating_sub(probe.reserve)),
+            bandwidth: probe.bandwidth,
+            weight_growth: probe.weight_growth,
+            prefill_rows: probe.prefill_rows,
+        };
+        Ok(Self { name, device, description })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The stream of reports starts with the hello.
+    pub(crate) fn open(&self, node: Node, link_port: u16) -> (Session, UnboundedReceiverStream<Report>) {
+        let (reports, stream) = mpsc::unbounded_channel();
+        let session = Session { worker: self.clone(), node, reports };
+        let (name, device) = (self.name.clone(), Some(self.description.clone()));
+        session.report(Kind::Hello(Hello { protocol: PROTOCOL, name, device, link_port: link_port.into() }));
+        (session, stream.into())
+    }
+
+    /// Serves a coordinator in this process, which `admit` hands the reports to.
+    pub async fn serve_locally<S: Stream<Item = Order> + Unpin>(
+        self,
+        node: Node,
+        weights: Weights,
+        admit: impl FnOnce(UnboundedReceiverStream<Report>) -> S,
+    ) {
+        let (session, reports) = self.open(node, 0);
+        session.follow(admit(reports), weights, None).await;
+    }
+}
+
+impl Session {
+    fn report(&self, kind: Kind) {
+        // If the coordinator has gone, the orders end too.
+        self.reports.send(Report { kind: Some(kind) }).ok();
+    }
+
+    /// Returns when the orders end and the device is free. `home` is where the coordinator's process takes
+    /// steps, unless it is this one.
+    pub(crate) async fn follow(
+        self,
+        mut orders: impl Stream<Item = Order> + Unpin,
+        weights: Weights,
+        home: Option<SocketAddr>,
+    ) {
+        let mut order = orders.next().await;
+        while let Some(Order { assignment }) = order {
+            order = match assignment {
+                Some(assignment) => self.hold(assignment, &mut orders, &weights, home).await,
+                None => orders.next().await,
+            };
+        }
+    }
+
+    /// Runs a stage on a thread of its own until the next order, which it returns once that thread has ended.
+    async fn hold(
+        &self,
+        assignment: Assignment,
+        orders: &mut (impl Stream<Item = Order> + Unpin),
+        weights: &Weights,
+        home: Option<SocketAddr>,
+    ) -> Option<Order> {
+        let mailbox = Mailbox { plan: assignment.plan, stage: assignment.stage };
+        let mut inbox = self.node.inbox(mailbox);
+        let next = assignment.next_address.parse().ok().or(home);
+        let (outlet, carry) = self.node.link(next, Mailbox { stage: mailbox.stage + 1, ..mailbox });
+        let release = Release { node: self.node.clone(), mailbox, released: Arc::default() };
+        let (session, weights, released) = (self.clone(), weights.clone(), release.released.clone());
+        let mut thread = tokio::task::spawn_blocking(move || -> Result<Infallible> {
+            session.load(&assignment, &weights, &released)?.run(&mut inbox, &outlet)
+        });
+        let cause = tokio::select! {
+            biased;
+            order = orders.next() => Err(order),
+            error = carry => Ok(error.to_string()),
+            ended = &mut thread => Ok(ended.map_or_else(|panic| panic.to_string(), |Err(error)| error.to_string())),
+        };
+        drop(release);
+        if let Ok(cause) = &cause {
+            tracing::debug!(worker = self.worker.name, "the stage stopped: {cause}");
+            self.report(Kind::Failure(Failure { plan: mailbox.plan, cause: cause.clone() }));
+        }
+        if !thread.is_finished() {
+            thread.await.ok();
+        }
+        match cause {
+            Ok(_) => orders.next().await,
+            Err(order) => order,
+        }
+    }
+
+    fn load(&self, assignment: &Assignment, weights: &Weights, released: &AtomicBool) -> Result<Stage> {
+        let &Assignment { plan, stage, first_layer, end_layer, rows, pages, slots, .. } = assignment;
+        let layers = first_layer as usize..end_layer as usize;
+        let spec = postcard::from_bytes::<ModelSpec>(&assignment.spec)
+            .ok()
+            .filter(|spec| spec.layers.get(layers.clone()).is_some());
+        let spec = spec.ok_or_else(|| Error::Other("the assignment is malformed".into()))?;
+        let mut loaded_bytes = 0;
+        let mut fetch = |name: &str| {
+            if released.load(Ordering::Relaxed) {
+                return Err(LinkError::Closed.into());
+            }
+            let tensor = weights(name)?;
+            loaded_bytes += tensor.bytes().len() as u64;
+            self.report(Kind::Progress(Progress { plan, loaded_bytes }));
+            Ok(tensor)
+        };
+        let mut backend = self.worker.device.open()?;
+        let program = build_program(&mut *backend, &spec, layers.clone(), &mut fetch)?;
+        let limits = Limits { rows: rows as usize, pages: pages as usize, slots: slots as usize };
+        backend.prepare(program, limits)?;
+        tracing::info!(worker = self.worker.name, "layers {} to {} are loaded", layers.start, layers.end - 1);
+        self.report(Kind::Ready(Ready { plan, kernels: backend.kernels() }));
+        Ok(Stage {
+            index: stage,
+            last: layers.end == spec.layers.len(),
+            backend,
+            tables: PageTables::new(limits, spec.vocab),
+        })
+    }
+}
+
+/// Stops a stage's thread when dropped, whether it is loading or running.
+struct Release {
+    node: Node,
+    mailbox: Mailbox,
+    released: Arc<AtomicBool>,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        self.released.store(true, Ordering::Relaxed);
+        self.node.close_inbox(self.mailbox);
+    }
+}
