@@ -131,6 +131,7 @@ impl<'a> Remote<'a> {
     }
 }
 
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
 fn agent() -> Agent {
     let tls = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
