@@ -1,1 +1,69 @@
-fn main() {}
+//! The command line: parse, wire up, print.
+
+mod bench;
+mod cluster;
+mod devices;
+mod status;
+mod token;
+mod worker;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// Runs one language model across the GPUs and machines that you own.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Lend this machine's devices to a coordinator
+    Worker(worker::Args),
+    /// Print a new join token
+    Token,
+    /// Measure prefill and decode speed
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let level = if matches!(command, Command::Worker(_)) { "warn,tandem=info" } else { "warn" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into()))
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+    let result = match command {
+        Command::Worker(args) => worker::run(args),
+        Command::Token => token::print(),
+        Command::Bench(args) => bench::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs `work` on a new runtime, and does not wait for what it leaves behind, such as a stage that is loading.
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_timeout(std::time::Duration::from_secs(2));
+    result
+}
+
+/// Waits for Ctrl-C or SIGTERM.
+async fn interrupted() {
+    #[cfg(unix)]
+    if let Ok(mut terminate) = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()) {
+        return tokio::select! {
+            _ = terminate.recv() => (),
+            _ = tokio::signal::ctrl_c() => (),
+        };
+    }
+    tokio::signal::ctrl_c().await.ok();
+}

@@ -154,12 +154,14 @@ impl Driver {
             let (joined, wanted) = (self.members.remote(), awaited.unwrap_or(0));
             let detail = if joined < wanted {
                 format!("{joined} of {wanted} workers have joined")
-            } else if self.members.0.len() < (joined + local_workers).max(1) {
+            } else if self.members.0.len() < joined + local_workers {
+                String::new()
+            } else if self.members.0.is_empty() {
                 "no worker has joined".into()
             } else {
                 match plan(&self.needs, &self.members.devices(), split, context) {
                     Err(error @ PlanError::DoesNotFit { .. }) if awaited.is_none() => {
-                        format!("waiting for workers, as {error}")
+                        format!("more workers are needed, as {error}")
                     }
                     Err(error) if self.served => error.to_string(),
                     result => return result,

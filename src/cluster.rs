@@ -1,0 +1,151 @@
+//! What `run`, `serve` and `bench` share: a coordinator, its local workers, and the door for remote ones.
+
+use std::convert::Infallible;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use tandem_coordinator::{Coordinator, Settings, State, Status};
+use tandem_model::Model;
+use tandem_transport::Node;
+use tandem_worker::Weights;
+use tokio::net::TcpListener;
+
+#[derive(clap::Args, Clone)]
+#[group(skip)]
+pub struct Args {
+    /// A GGUF file, a Hugging Face folder, or a hub name (owner/repo, owner/repo:Q4_K_M)
+    model: String,
+    #[command(flatten)]
+    pub devices: crate::devices::Args,
+    /// auto picks the fastest plan; layers uses every device
+    #[arg(long, value_enum, default_value = "auto")]
+    split: Split,
+    /// Tokens of prompt and answer that the KV cache holds [default: the most that fits]
+    #[arg(long, value_name = "N")]
+    pub context: Option<NonZeroUsize>,
+    /// The KV cache's type
+    #[arg(long, default_value = "f16", value_parser = ["f16"])]
+    pub kv: String,
+    /// Speculative decoding
+    #[arg(long, default_value = "off", value_parser = ["off"])]
+    pub speculate: String,
+    /// Integrity checks
+    #[arg(long, default_value = "standard", value_parser = ["standard"])]
+    pub verify: String,
+    /// Accept remote workers on this TCP and UDP port
+    #[arg(long, value_name = "HOST:PORT", value_parser = crate::worker::host_and_port)]
+    cluster: Option<String>,
+    /// Start once this many remote workers have joined [default: once the model fits]
+    #[arg(long, value_name = "N", requires = "cluster")]
+    wait_for: Option<usize>,
+    #[command(flatten)]
+    token: crate::token::Args,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Split {
+    Auto,
+    Layers,
+}
+
+impl Args {
+    /// Finds or downloads the model, and opens it.
+    pub fn open(&self) -> Result<Arc<Model>> {
+        Ok(Arc::new(Model::open(self.model.as_ref())?))
+    }
+
+    /// Starts a cluster and runs `work` beside it, from before it is ready.
+    pub async fn with<T>(
+        &self,
+        model: &Arc<Model>,
+        work: impl AsyncFnOnce(Coordinator) -> Result<T>,
+    ) -> Result<T> {
+        ensure!(
+            self.cluster.is_some() || self.token.token_file.is_none(),
+            "--token-file has no effect without --cluster"
+        );
+        let (node, entrance) = match &self.cluster {
+            Some(address) => {
+                let identity = self.token.identity()?;
+                let cannot = |protocol| {
+                    format!("cannot listen for workers on {address} ({protocol}); choose another --cluster")
+                };
+                let listener = TcpListener::bind(address).await.with_context(|| cannot("TCP"))?;
+                let node = Node::bind(listener.local_addr()?, &identity).with_context(|| cannot("UDP"))?;
+                eprintln!("Workers can join at {}", listener.local_addr()?);
+                (node, Some((listener, identity)))
+            }
+            None => (Node::default(), None),
+        };
+        let workers = self.devices.workers("local")?;
+        ensure!(
+            !workers.is_empty() || entrance.is_some(),
+            "with --devices none, accept remote workers by --cluster"
+        );
+        let settings = Settings {
+            name: self.model.clone(),
+            split: match self.split {
+                Split::Auto => tandem_coordinator::Split::Auto,
+                Split::Layers => tandem_coordinator::Split::Layers,
+            },
+            context: self.context.map(usize::from),
+            local_workers: workers.len(),
+            remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },
+        };
+        let (coordinator, door, driver) = tandem_coordinator::start(model.clone(), settings, node.clone());
+        for worker in workers {
+            let (model, door) = (model.clone(), door.clone());
+            let weights: Weights = Arc::new(move |name| Ok(model.tensor(name)?));
+            tokio::spawn(worker.serve_locally(node.clone(), weights, move |reports| door.admit(reports)));
+        }
+        let listen = async {
+            if let Some((listener, identity)) = entrance {
+                door.listen(listener, &identity).await?;
+            }
+            std::future::pending::<Result<Infallible>>().await
+        };
+        tokio::select! {
+            result = work(coordinator) => result,
+            stopped = tokio::spawn(driver) => match stopped?? {},
+            Err(error) = listen => Err(error),
+        }
+    }
+}
+
+/// Shows what the cluster is waiting for, and how far each worker has loaded, until it is ready.
+pub async fn ready(coordinator: &Coordinator) -> Status {
+    let style = ProgressStyle::with_template("{prefix:20} {wide_bar} {bytes}/{total_bytes} {msg}")
+        .expect("it is valid");
+    let (mut changes, display, mut bars, mut shown) =
+        (coordinator.watch(), MultiProgress::new(), Vec::new(), String::new());
+    loop {
+        let status = changes.borrow_and_update().clone();
+        bars.resize_with(status.stages.len(), || {
+            display.add(ProgressBar::no_length().with_style(style.clone()))
+        });
+        for (bar, stage) in bars.iter().zip(&status.stages) {
+            bar.set_prefix(stage.worker.clone());
+            bar.set_length(stage.weight_bytes);
+            bar.set_position(stage.loaded_bytes);
+            bar.set_message(if stage.loaded_bytes == stage.weight_bytes && stage.kernels.is_empty() {
+                "preparing"
+            } else {
+                ""
+            });
+        }
+        match status.state {
+            State::Ready => return status,
+            State::Waiting if status.detail != shown => {
+                display.suspend(|| eprintln!("Waiting: {}", status.detail));
+                shown = status.detail;
+            }
+            _ => (),
+        }
+        if changes.changed().await.is_err() {
+            // The coordinator has stopped, and its error ends the program.
+            std::future::pending::<()>().await;
+        }
+    }
+}

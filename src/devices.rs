@@ -1,0 +1,58 @@
+//! From `--devices`, `--threads` and `--memory` to this process's workers.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, bail, ensure};
+use tandem_kernels::Device;
+use tandem_worker::Worker;
+
+#[derive(clap::Args, Clone)]
+#[group(skip)]
+pub struct Args {
+    /// auto, none, or a list such as cuda:0,cuda:1 or cpu,cpu: one worker each
+    #[arg(long, default_value = "auto", value_name = "LIST")]
+    pub devices: String,
+    /// Threads for each CPU worker [default: the cores, shared out]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The most memory to use on each device, such as 8GiB [default: what is free, less a reserve]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
+    memory: Option<u64>,
+}
+
+const MAX_THREADS: usize = 1024;
+
+impl Args {
+    fn resolve(&self) -> Result<Vec<Device>> {
+        let names: Vec<&str> = self.devices.split(',').map(str::trim).collect();
+        let cpus = names.iter().filter(|&&name| name == "cpu").count().max(1);
+        let threads = self.threads.map_or((Device::cores() / cpus).max(1), usize::from);
+        ensure!(threads <= MAX_THREADS, "--threads is at most {MAX_THREADS}");
+        let parse = |name: &&str| match *name {
+            "cpu" => Ok(Device::Cpu { threads }),
+            "reference" => Ok(Device::Reference),
+            _ => bail!("unknown device {name:?}: use auto, none, or a list of cpu, cuda:N and reference"),
+        };
+        match names[..] {
+            ["none"] => Ok(Vec::new()),
+            ["auto"] => Ok(vec![Device::Cpu { threads }]),
+            _ => names.iter().map(parse).collect(),
+        }
+    }
+
+    /// One worker for each device. If there are several, their names are numbered.
+    pub fn workers(&self, name: &str) -> Result<Vec<Worker>> {
+        let devices = self.resolve()?;
+        let has_cpu = devices.iter().any(|device| matches!(device, Device::Cpu { .. }));
+        ensure!(
+            has_cpu || self.threads.is_none(),
+            "--threads has no effect, as this process has no CPU worker"
+        );
+        ensure!(!devices.is_empty() || self.memory.is_none(), "--memory has no effect with --devices none");
+        let worker = |(index, &device): (usize, &Device)| {
+            let name = if devices.len() == 1 { name.into() } else { format!("{name}-{index}") };
+            Worker::new(name, device, self.memory).with_context(|| format!("cannot use {device}"))
+        };
+        devices.iter().enumerate().map(worker).collect()
+    }
+}
