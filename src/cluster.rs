@@ -53,7 +53,7 @@ enum Split {
 impl Args {
     /// Finds or downloads the model, and opens it.
     pub fn open(&self) -> Result<Arc<Model>> {
-        Ok(Arc::new(Model::open(self.model.as_ref())?))
+        Ok(Arc::new(Model::open(&tandem_hub::resolve(&self.model)?)?))
     }
 
     /// Starts a cluster and runs `work` beside it, from before it is ready.
@@ -85,7 +85,7 @@ impl Args {
             "with --devices none, accept remote workers by --cluster"
         );
         let settings = Settings {
-            name: self.model.clone(),
+            name: tandem_hub::display_name(&self.model),
             split: match self.split {
                 Split::Auto => tandem_coordinator::Split::Auto,
                 Split::Layers => tandem_coordinator::Split::Layers,
@@ -137,7 +137,7 @@ pub async fn ready(coordinator: &Coordinator) -> Status {
         }
         match status.state {
             State::Ready => return status,
-            State::Waiting if status.detail != shown => {
+            State::Waiting if status.detail != shown && !status.detail.is_empty() => {
                 display.suspend(|| eprintln!("Waiting: {}", status.detail));
                 shown = status.detail;
             }

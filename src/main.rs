@@ -3,11 +3,13 @@
 mod bench;
 mod cluster;
 mod devices;
+mod run;
+mod serve;
 mod status;
 mod token;
 mod worker;
 
-use std::io::IsTerminal;
+use std::io::{Error, ErrorKind, IsTerminal};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -17,17 +19,24 @@ use tracing_subscriber::EnvFilter;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Answer once, or chat in the terminal
+    Run(run::Args),
+    /// Serve the OpenAI API
+    Serve(serve::Args),
     /// Lend this machine's devices to a coordinator
     Worker(worker::Args),
     /// Print a new join token
     Token,
     /// Measure prefill and decode speed
     Bench(bench::Args),
+    /// Show what a server is running, and where
+    Status(status::Args),
 }
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let level = if matches!(command, Command::Worker(_)) { "warn,tandem=info" } else { "warn" };
+    let level =
+        if matches!(command, Command::Serve(_) | Command::Worker(_)) { "warn,tandem=info" } else { "warn" };
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into()))
         .with_target(false)
@@ -35,12 +44,21 @@ fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .init();
     let result = match command {
+        Command::Run(args) => run::run(args),
+        Command::Serve(args) => serve::run(args),
+        Command::Status(args) => status::run(args),
         Command::Worker(args) => worker::run(args),
         Command::Token => token::print(),
         Command::Bench(args) => bench::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output has seen enough.
+        Err(error)
+            if error.downcast_ref().is_some_and(|error: &Error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

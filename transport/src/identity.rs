@@ -90,6 +90,7 @@ impl Identity {
         ClientTlsConfig::new().identity(own).ca_certificate(authority).domain_name(MEMBER_NAME)
     }
 
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
     pub(crate) fn quic(
         &self,
     ) -> Result<(QuicServerConfig, QuicClientConfig), Box<dyn std::error::Error + Send + Sync>> {

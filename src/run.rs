@@ -1,0 +1,120 @@
+//! `tandem run`
+
+use std::io::{IsTerminal, Write};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use tandem_api::{Finish, Message, Prompt, Request, Role, Text, generate};
+use tandem_coordinator::Coordinator;
+use tandem_step::Sampling;
+use tokio::task::spawn_blocking;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    cluster: crate::cluster::Args,
+    /// What to answer [default: all of standard input, or a chat if that is a terminal]
+    prompt: Option<String>,
+    /// The system message [default: the model's own]
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.0, value_name = "T")]
+    temperature: f32,
+    /// For a temperature above 0 [default: a random one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The most tokens in one answer [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+}
+
+struct Conversation<'a> {
+    args: &'a Args,
+    coordinator: Coordinator,
+    text: Text,
+    messages: Vec<Message>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let prompt = match &args.prompt {
+        None if !std::io::stdin().is_terminal() => Some(
+            std::io::read_to_string(std::io::stdin())
+                .context("cannot read the prompt from standard input")?,
+        ),
+        prompt => prompt.clone(),
+    };
+    let model = args.cluster.open()?;
+    let text = Text::open(&model)?;
+    crate::block_on(args.cluster.with(&model, async |coordinator| {
+        crate::cluster::ready(&coordinator).await;
+        let messages = args.system.iter().map(|system| Message::new(Role::System, system)).collect();
+        let mut conversation = Conversation { args: &args, coordinator, text, messages };
+        match prompt {
+            Some(prompt) => conversation.answer(prompt).await,
+            None => conversation.chat().await,
+        }
+    }))
+}
+
+impl Conversation<'_> {
+    async fn chat(&mut self) -> Result<()> {
+        eprintln!("Type a message. Ctrl-D ends the chat.");
+        loop {
+            eprint!("> ");
+            let Some(line) = spawn_blocking(|| std::io::stdin().lines().next()).await? else { return Ok(()) };
+            let line = line?;
+            if !line.trim().is_empty()
+                && let Err(error) = self.answer(line).await
+            {
+                eprintln!("error: {error:#}");
+            }
+        }
+    }
+
+    /// Prints the answer as it comes. The turn joins the history only if it was completed.
+    async fn answer(&mut self, question: String) -> Result<()> {
+        let Args { system, temperature, seed, max_tokens, .. } = self.args;
+        let mut messages = self.messages.clone();
+        messages.push(Message::new(Role::User, &question));
+        // A base model has no template, and continues the text.
+        let prompt = if self.text.can_chat() || system.is_some() {
+            Prompt::Chat(messages.clone())
+        } else {
+            Prompt::Text(question)
+        };
+        let sampling = Sampling {
+            temperature: *temperature,
+            seed: seed.unwrap_or_else(|| fastrand::u64(..)),
+            ..Sampling::GREEDY
+        };
+        let request = Request { prompt, sampling, stop: Vec::new(), max_tokens: *max_tokens };
+        let mut answer = generate(&self.coordinator, &self.text, request).await?;
+
+        let (mut out, mut said, mut first_token) = (std::io::stdout(), String::new(), None);
+        let terminal = out.is_terminal();
+        while let Some(piece) = answer.next().await {
+            let piece = piece.inspect_err(|_| eprintln!())?;
+            let start = *first_token.get_or_insert_with(Instant::now);
+            // What a model writes must not steer the terminal.
+            let harmful = |c: char| terminal && c.is_control() && !matches!(c, '\n' | '\t');
+            write!(out, "{}", piece.text.replace(harmful, ""))?;
+            out.flush()?;
+            said += &piece.text;
+            let Some(end) = piece.end else { continue };
+            writeln!(out)?;
+            let tokens = end.usage.completion_tokens;
+            if end.finish == Finish::Length && Some(tokens) != *max_tokens {
+                eprintln!("[cut off, as the context is full]");
+            } else if terminal && tokens > 1 {
+                eprintln!(
+                    "[{tokens} tokens, {:.1} a second]",
+                    (tokens - 1) as f64 / start.elapsed().as_secs_f64()
+                );
+            }
+        }
+        messages.push(Message::new(Role::Assistant, said));
+        self.messages = messages;
+        Ok(())
+    }
+}
