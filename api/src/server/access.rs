@@ -64,3 +64,15 @@ fn names_loopback(header: &HeaderValue) -> bool {
     host.eq_ignore_ascii_case("localhost")
         || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_beyond_loopback_needs_a_key() {
+        let address = SocketAddr::from(([0, 0, 0, 0], 8080));
+        assert!(Access::new(None, address).is_err_and(|error| error.to_string().contains("--api-key")));
+        assert!(Access::new(Some("key"), address).is_ok());
+    }
+}

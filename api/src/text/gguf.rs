@@ -128,11 +128,12 @@ fn sentencepiece(
     }))
 }
 
-/// The tokens that are matched whole. Those in `controls` are control tokens whatever their type.
+/// The tokens that are matched whole. Those in `controls` are control tokens whatever their type,
+/// if they look it: a model without BOS may give the id of an ordinary token for it.
 fn added_tokens(tokens: &Tokens, controls: [Option<usize>; 2]) -> serde_json::Value {
     let added = tokens.iter().enumerate().filter_map(|(id, &(text, kind))| {
         let special = [UNKNOWN, CONTROL].contains(&kind)
-            || controls.contains(&Some(id))
+            || controls.contains(&Some(id)) && text.starts_with('<') && text.ends_with('>')
             || kind == USER_DEFINED && TURN_ENDS.contains(&text);
         (special || kind == USER_DEFINED).then(|| {
             json!({

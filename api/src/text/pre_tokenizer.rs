@@ -37,7 +37,9 @@ const GPT2: PreTokenizer = PreTokenizer {
 
 const KNOWN: &[PreTokenizer] = &[
     GPT2,
-    PreTokenizer { names: &["smollm", "refact", "starcoder"], words: Words::DigitsThenGpt2, ..GPT2 },
+    // Granite 3 files carry this name, and Granite 3.1's own tokenizer has no rule for digits.
+    PreTokenizer { names: &["refact"], ..GPT2 },
+    PreTokenizer { names: &["smollm", "starcoder"], words: Words::DigitsThenGpt2, ..GPT2 },
     PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], words: Words::Pattern(QWEN2), nfc: true, ..GPT2 },
     PreTokenizer { names: &["qwen35"], words: Words::Pattern(QWEN35), nfc: true, ..GPT2 },
     PreTokenizer { names: &["dbrx", "smaug-bpe"], words: Words::Pattern(LLAMA3), ..GPT2 },

@@ -24,6 +24,8 @@ impl Template {
         // Debug information would put the messages into errors.
         environment.set_debug(false);
         environment.add_filter("tojson", tojson);
+        // Templates ask this of `tools`, and Python's `None` is not iterable.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         for (name, token) in named_tokens {

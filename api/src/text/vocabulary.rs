@@ -35,8 +35,8 @@ impl Vocabulary {
         if model["type"] != "BPE" {
             return Err(format!("its model is {}, and only BPE is supported", model["type"]).into());
         }
-        let mut ids = model["vocab"].as_object().into_iter().flat_map(|vocab| vocab.values());
-        if let Some(id) = ids.find(|id| id.as_u64().is_none_or(|id| id > MAX_ID)) {
+        let vocab = model["vocab"].as_object().filter(|vocab| !vocab.is_empty()).ok_or("it has no tokens")?;
+        if let Some(id) = vocab.values().find(|id| id.as_u64().is_none_or(|id| id > MAX_ID)) {
             return Err(format!("{id} is not a token id").into());
         }
         let byte_level = model["byte_level"] == true;
