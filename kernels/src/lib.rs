@@ -9,6 +9,7 @@ mod batch;
 mod checksum;
 #[cfg(test)]
 mod conformance;
+mod cpu;
 mod device;
 mod program;
 mod reference;
@@ -16,6 +17,7 @@ mod sampling;
 
 pub use backend::{Backend, Error, Output, Result};
 pub use batch::{Batch, PageTables};
+pub use cpu::Cpu;
 pub use device::{Device, Probe};
 pub use program::{Attend, Buffer, Heads, Matrix, Norm, Op, Operand, Parts, Program, Vector};
 pub use reference::Reference;

@@ -280,6 +280,21 @@ pub fn rows_do_not_depend_on_the_batch(subject: &Subject) {
     assert_eq!(replayed.sampled, decoded[11].sampled);
 }
 
+/// For subjects that differ only in what must not matter, such as their number of threads.
+pub fn give_the_same_bits(subjects: &[Subject]) {
+    let outputs = |subject| {
+        let mut rig = Rig::new(subject, 300, PAGES, model);
+        [
+            rig.run(Prefill, &[drawing(SCORED, span(0, 0..277)), span(1, 0..23)]),
+            rig.run(Decode, &[drawing(SCORED, span(0, 277..278))]),
+            rig.run(Decode, &[drawing(SCORED, span(1, 23..30)), drawing(SCORED, span(0, 278..280))]),
+        ]
+    };
+    let first = outputs(&subjects[0]);
+    assert!(first.iter().all(|output| output.faults.is_empty()));
+    assert!(subjects[1..].iter().all(|subject| outputs(subject) == first));
+}
+
 pub fn flipped_bits_are_faults(subject: &Subject) {
     let mut rig = Rig::new(subject, 70, PAGES, model);
     assert_eq!(rig.run(Prefill, &[span(0, 0..70)]).faults, []);
