@@ -70,6 +70,7 @@ pub struct Input<'a> {
 pub struct Activations {
     rows: usize,
     columns: usize,
+    phase: Phase,
     floats: Region<f32>,
     terms: Region<Term>,
     /// For each tile and group, how many second terms it has.
@@ -87,6 +88,7 @@ pub struct Tile<'a> {
     pub stride: usize,
     terms: &'a [Term],
     refined: &'a [AtomicU32],
+    phase: Phase,
 }
 
 /// Rows a power of two apart would compete for the same sets of the cache.
@@ -94,15 +96,12 @@ fn stride(columns: usize) -> usize {
     (columns.div_ceil(LANES) | 1) * LANES
 }
 
-/// A group is refined if the square of its peak is at least this many times the mean of those in its row.
-fn threshold(phase: Phase, format: Format) -> f32 {
-    match phase {
-        Phase::Decode => 0.0,
-        // Other engines round activations in groups as long as the weights' blocks. Against blocks of 256,
-        // the shorter groups are already a wide margin, and only true outliers need more.
-        Phase::Prefill if format.block_values() > GROUP => 4.0,
-        Phase::Prefill => 1.0,
-    }
+/// Prefill refines a group if the square of its peak is at least this many times the mean of those in its row.
+///
+/// Other engines round activations in groups as long as the weights' blocks. Against blocks of 256, shorter
+/// groups are already a wide margin, and only true outliers need more.
+fn threshold(format: Format) -> f32 {
+    if format.block_values() > GROUP { 4.0 } else { 1.5 }
 }
 
 /// Rounds values of at most 127 to a term, and leaves in them what was rounded away.
@@ -127,6 +126,7 @@ impl Activations {
         Ok(Self {
             rows: 0,
             columns: 0,
+            phase: Phase::Prefill,
             floats: arena.touched(&[rows, stride(columns)])?,
             terms: arena.touched(&[rows, groups, 2])?,
             refined: (0..rows.div_ceil(TILE_ROWS) * groups).map(|_| AtomicU32::new(0)).collect(),
@@ -135,12 +135,12 @@ impl Activations {
     }
 
     pub fn stage<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) {
-        (self.rows, self.columns) = (input.rows, input.columns);
+        (self.rows, self.columns, self.phase) = (input.rows, input.columns, input.phase);
         let lists = self.tiles() * (self.columns / GROUP);
         self.refined[..lists].iter_mut().for_each(|count| *count.get_mut() = 0);
         let floats = input.formats.iter().any(|format| format.block_values() == 1);
         let quantized = input.formats.iter().filter(|format| format.block_values() > 1);
-        let threshold = quantized.map(|&format| threshold(input.phase, format)).reduce(f32::min);
+        let threshold = quantized.copied().map(threshold).reduce(f32::min);
         pool.run(input.rows, &|rows, thread| {
             enter!(simd, {
                 for row in rows {
@@ -186,7 +186,7 @@ impl Activations {
             // SAFETY: this place in the list is this row's.
             let first = unsafe { self.terms.part(list + place, 1) };
             first[0] = round(simd, &mut values, scale, row);
-            if peak * peak >= large {
+            if self.phase == Phase::Decode || peak * peak >= large {
                 // The order of second terms varies from run to run, but each adds only to its own row.
                 let place =
                     self.refined[tile * groups.len() + group].fetch_add(1, Ordering::Relaxed) as usize;
@@ -215,11 +215,17 @@ impl Activations {
             stride,
             terms: &self.terms[2 * first_row * groups..],
             refined: &self.refined[tile * groups..],
+            phase: self.phase,
         }
     }
 }
 
 impl Tile<'_> {
+    /// Each group's two terms, if this is one row of decode.
+    pub fn refined_row(&self) -> Option<&[[Term; 2]]> {
+        (self.rows == 1 && self.phase == Phase::Decode).then(|| self.terms.as_chunks().0)
+    }
+
     #[inline(always)]
     pub fn terms(&self, group: usize) -> &[Term] {
         &self.terms[2 * group * self.rows..]

@@ -11,7 +11,7 @@ use crate::Result;
 /// 256 MiB in all, which is well beyond the caches of a desktop CPU.
 const TASKS: usize = 1024;
 const TASK_LINES: usize = 4096;
-const PASSES: usize = 3;
+const PASSES: usize = 2;
 const PAGE_LINES: usize = 4096 / size_of::<Line>();
 
 /// In bytes a second.

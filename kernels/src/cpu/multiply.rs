@@ -16,14 +16,17 @@ use super::simd::{LANES, Line, Simd, enter};
 /// For each row of a tile, a panel's outputs.
 pub type Sums = [[[f32; LANES]; 2]; TILE_ROWS];
 
-/// How many lines ahead of the kernel the weights are fetched.
-const AHEAD: usize = 48;
+/// How many lines ahead of the kernel the weights are fetched. Less leaves a core waiting on a server's RAM.
+const AHEAD: usize = 192;
 
 /// Fills the tile's rows of `sums`. Returns the checksum of `panel`.
 pub fn multiply<S: Simd>(simd: S, format: Format, panel: &[Line], tile: &Tile, sums: &mut Sums) -> u32 {
     on_format!(format, F,
-        float => enter!(simd, floats::<S, F>(simd, panel, tile, sums)),
-        quantized => enter!(simd, quantized::<S, F>(simd, panel, tile, sums)))
+    float => enter!(simd, floats::<S, F>(simd, panel, tile, sums)),
+    quantized => match tile.refined_row() {
+        Some(terms) => enter!(simd, quantized_row::<S, F>(simd, panel, terms, &mut sums[0])),
+        None => enter!(simd, quantized::<S, F>(simd, panel, tile, sums)),
+    })
 }
 
 /// Adds lines to a checksum, and asks for as many further on.
@@ -43,18 +46,33 @@ struct Unpacked<S: Simd> {
     minimums: [S::Floats; 2],
 }
 
+/// Unpacks one of a block's groups for both halves of the panel, and streams the group's share of its lines.
 #[inline(always)]
-fn unpack<S: Simd, F: Quantized>(simd: S, lines: &[Line], half: usize, group: usize) -> Unpacked<S> {
-    let (block, zeros) = (Block::new::<F>(simd, lines, half), [simd.splat(0.0); 2]);
-    let mut unpacked = Unpacked { codes: [simd.splat_word(0); QUADS], scales: zeros, minimums: zeros };
-    for quad in 0..QUADS {
-        unpacked.codes[quad] = F::codes(block, group, quad);
+fn unpack<S: Simd, F: Quantized>(
+    simd: S,
+    lines: &[Line],
+    group: usize,
+    checksum: &mut S::Words,
+) -> [Unpacked<S>; 2] {
+    let groups = const { F::FORMAT.block_values() / GROUP };
+    let (share, rest) = (lines.len() / groups, lines.len() % groups);
+    stream(simd, &lines[group * share..][..share], checksum);
+    if group < rest {
+        stream(simd, &lines[groups * share + group..][..1], checksum);
     }
-    for part in 0..F::SCALES {
-        unpacked.scales[part] = F::scale(block, group, part);
-        unpacked.minimums[part] = F::minimum(block, group, part);
+    let zeros = [simd.splat(0.0); 2];
+    let mut halves = [Unpacked { codes: [simd.splat_word(0); QUADS], scales: zeros, minimums: zeros }; 2];
+    for (half, unpacked) in halves.iter_mut().enumerate() {
+        let block = Block::new::<F>(simd, lines, half);
+        for quad in 0..QUADS {
+            unpacked.codes[quad] = F::codes(block, group, quad);
+        }
+        for part in 0..F::SCALES {
+            unpacked.scales[part] = F::scale(block, group, part);
+            unpacked.minimums[part] = F::minimum(block, group, part);
+        }
     }
-    unpacked
+    halves
 }
 
 #[inline(always)]
@@ -63,13 +81,10 @@ fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, sums: 
     sums[..tile.rows].fill([[0.0; LANES]; 2]);
     let mut checksum = simd.splat_word(0);
     for (index, block) in panel.chunks_exact(lines).enumerate() {
-        let (odd, even) = block.split_at(lines % groups);
-        stream(simd, odd, &mut checksum);
         for group in 0..groups {
-            stream(simd, &even[group * (lines / groups)..][..lines / groups], &mut checksum);
-            let weights = [unpack::<S, F>(simd, block, 0, group), unpack::<S, F>(simd, block, 1, group)];
+            let weights = unpack::<S, F>(simd, block, group, &mut checksum);
             let mut terms = tile.terms(index * groups + group);
-            if S::SUMS >= 8 {
+            if S::SUMS >= 8 && F::SCALES == 1 {
                 terms = add_terms::<S, F, 4>(simd, &weights, terms, sums);
             }
             if S::SUMS >= 4 {
@@ -83,69 +98,110 @@ fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, sums: 
 
 /// Adds the products of one group with `COUNT` terms at a time. Returns the terms that are left over.
 #[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "the indices name registers in several arrays")]
 fn add_terms<'a, S: Simd, F: Quantized, const COUNT: usize>(
     simd: S,
     weights: &[Unpacked<S>; 2],
     terms: &'a [Term],
     sums: &mut Sums,
 ) -> &'a [Term] {
-    let quads = QUADS / F::SCALES;
-    let run_length = S::run_length(F::CODE_BITS).min(quads);
-    let zero = F::ZERO.cast_signed() - S::centre(F::CODE_BITS).cast_signed();
-    let (batches, rest) = terms.as_chunks::<COUNT>();
+    let (batches, rest) = terms.as_chunks();
     for terms in batches {
-        let mut products = [[simd.splat(0.0); 2]; COUNT];
-        for part in 0..F::SCALES {
-            let mut negated_sums = [simd.splat_word(0); COUNT];
-            let mut dots = [[simd.splat_word(0); 2]; COUNT];
-            for term in 0..COUNT {
-                let [first, all] = terms[term].negated_sums;
-                let sum = if F::SCALES == 1 { all } else { [first, all.wrapping_sub(first)][part] };
-                negated_sums[term] = simd.splat_word(sum.cast_unsigned());
-                dots[term] = [simd.splat_word(sum.wrapping_mul(zero).cast_unsigned()); 2];
-            }
-            for run in 0..quads / run_length {
-                let mut runs = dots;
-                for run in runs.as_flattened_mut() {
-                    *run = simd.open_run(*run);
-                }
-                for step in 0..run_length {
-                    let quad = part * quads + run * run_length + step;
-                    for term in 0..COUNT {
-                        let bytes = simd.splat_word(terms[term].quads[quad]);
-                        for half in 0..2 {
-                            runs[term][half] =
-                                simd.dot(F::CODE_BITS, runs[term][half], weights[half].codes[quad], bytes);
-                        }
-                    }
-                }
-                for (dot, run) in dots.as_flattened_mut().iter_mut().zip(runs.as_flattened()) {
-                    *dot = simd.close_run(*dot, *run);
-                }
-            }
-            for term in 0..COUNT {
-                for half in 0..2 {
-                    let (dot, scale) = (simd.convert(dots[term][half]), weights[half].scales[part]);
-                    let product = &mut products[term][half];
-                    *product = if part == 0 { dot * scale } else { simd.fma(dot, scale, *product) };
-                    if F::MINIMUMS {
-                        *product = simd.fma(
-                            simd.convert(negated_sums[term]),
-                            weights[half].minimums[part],
-                            *product,
-                        );
-                    }
-                }
-            }
-        }
-        for (term, products) in terms.iter().zip(products) {
-            for (sum, product) in sums[term.row as usize % TILE_ROWS].iter_mut().zip(products) {
-                *sum = simd.float_lanes(simd.fma(product, simd.splat(term.scale), simd.floats(sum)));
+        for (term, products) in terms.iter().zip(&products::<S, F, COUNT>(simd, weights, terms)) {
+            let (sums, scale) = (&mut sums[term.row as usize % TILE_ROWS], simd.splat(term.scale));
+            for (sum, &product) in sums.iter_mut().zip(products) {
+                *sum = simd.float_lanes(simd.fma(product, scale, simd.floats(sum)));
             }
         }
     }
     rest
+}
+
+/// The arithmetic of [`quantized`] for a lone row with two terms in every group. Unpacking is most of the work
+/// here, so a block's groups are unrolled to make their shifts constant, and the sums stay in registers.
+#[inline(always)]
+fn quantized_row<S: Simd, F: Quantized>(
+    simd: S,
+    panel: &[Line],
+    terms: &[[Term; 2]],
+    output: &mut [[f32; LANES]; 2],
+) -> u32 {
+    let (lines, groups) = const { (block_lines(F::FORMAT), F::FORMAT.block_values() / GROUP) };
+    const { assert!(F::FORMAT.block_values() <= 8 * GROUP) };
+    let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
+    for (block, terms) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups)) {
+        macro_rules! unrolled {
+            ($($group:literal)*) => {$(
+                if $group < groups {
+                    let weights = unpack::<S, F>(simd, block, $group, &mut checksum);
+                    for (term, products) in terms[$group].iter().zip(&products::<S, F, 2>(simd, &weights, &terms[$group])) {
+                        for (sum, &product) in sums.iter_mut().zip(products) {
+                            *sum = simd.fma(product, simd.splat(term.scale), *sum);
+                        }
+                    }
+                    // Left alone, the compiler mingles the groups, spills, and bunches the prefetches.
+                    (sums, checksum) = std::hint::black_box((sums, checksum));
+                }
+            )*};
+        }
+        unrolled!(0 1 2 3 4 5 6 7);
+    }
+    *output = [simd.float_lanes(sums[0]), simd.float_lanes(sums[1])];
+    simd.sum_words(checksum)
+}
+
+/// One group's weights times the bytes of each term, for both halves of the panel.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "the indices name registers in several arrays")]
+fn products<S: Simd, F: Quantized, const COUNT: usize>(
+    simd: S,
+    weights: &[Unpacked<S>; 2],
+    terms: &[Term; COUNT],
+) -> [[S::Floats; 2]; COUNT] {
+    let quads = QUADS / F::SCALES;
+    let run_length = S::run_length(F::CODE_BITS).min(quads);
+    let zero = F::ZERO.cast_signed() - S::centre(F::CODE_BITS).cast_signed();
+    let mut products = [[simd.splat(0.0); 2]; COUNT];
+    for part in 0..F::SCALES {
+        let mut negated_sums = [simd.splat_word(0); COUNT];
+        let mut dots = [[simd.splat_word(0); 2]; COUNT];
+        for term in 0..COUNT {
+            let [first, all] = terms[term].negated_sums;
+            let sum = if F::SCALES == 1 { all } else { [first, all.wrapping_sub(first)][part] };
+            negated_sums[term] = simd.splat_word(sum.cast_unsigned());
+            dots[term] = [simd.splat_word(sum.wrapping_mul(zero).cast_unsigned()); 2];
+        }
+        for run in 0..quads / run_length {
+            let mut runs = dots;
+            for run in runs.as_flattened_mut() {
+                *run = simd.open_run(*run);
+            }
+            for step in 0..run_length {
+                let quad = part * quads + run * run_length + step;
+                for term in 0..COUNT {
+                    let bytes = simd.splat_word(terms[term].quads[quad]);
+                    for half in 0..2 {
+                        runs[term][half] =
+                            simd.dot(F::CODE_BITS, runs[term][half], weights[half].codes[quad], bytes);
+                    }
+                }
+            }
+            for (dot, run) in dots.as_flattened_mut().iter_mut().zip(runs.as_flattened()) {
+                *dot = simd.close_run(*dot, *run);
+            }
+        }
+        for term in 0..COUNT {
+            for half in 0..2 {
+                let (dot, scale) = (simd.convert(dots[term][half]), weights[half].scales[part]);
+                let product = &mut products[term][half];
+                *product = if part == 0 { dot * scale } else { simd.fma(dot, scale, *product) };
+                if F::MINIMUMS {
+                    *product =
+                        simd.fma(simd.convert(negated_sums[term]), weights[half].minimums[part], *product);
+                }
+            }
+        }
+    }
+    products
 }
 
 #[inline(always)]

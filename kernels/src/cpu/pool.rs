@@ -1,21 +1,24 @@
 //! The threads of one backend.
 //!
 //! The submitting thread walks the program, posts each parallel part as a job of numbered tasks, and works
-//! on it too. Threads claim runs of consecutive tasks, long at first and short at the end. A job is over when
-//! its tasks are, so nobody waits for a thread that has no core and has claimed nothing. Between jobs the
-//! helpers spin, then yield, then park: they stay awake through a program and the gap before the next.
+//! on it too. Each thread is dealt an equal run of tasks. It claims them from the front, so that its weights
+//! are one stream, and then takes from the back of the others' runs. A job is over when its tasks are, so
+//! nobody waits for a thread that has no core and has claimed nothing. Between jobs the helpers spin, then
+//! yield, then park: they stay awake through a program and the gap before the next.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
+/// A claim takes one part in this many of what is left of a run.
+const PARTS: u64 = 4;
 const SPINS: usize = 200;
 const AWAKE: Duration = Duration::from_micros(500);
 
@@ -27,18 +30,38 @@ type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 #[repr(align(128))]
 struct Counter(AtomicUsize);
 
+/// Tasks that nobody has claimed: the first in the low half of a word, and their end in the high half.
+#[derive(Default)]
+#[repr(align(128))]
+struct Run(AtomicU64);
+
+impl Run {
+    fn claim(&self, from_front: bool) -> Option<Range<usize>> {
+        let mut claimed = 0..0;
+        let take = |run: u64| {
+            let (first, end) = (run & u64::from(u32::MAX), run >> 32);
+            let count = (end - first).div_ceil(PARTS);
+            claimed = if from_front { first..first + count } else { end - count..end };
+            (count > 0).then(|| if from_front { run + count } else { run - (count << 32) })
+        };
+        self.0.fetch_update(Acquire, Relaxed, take).ok()?;
+        Some(claimed.start as usize..claimed.end as usize)
+    }
+}
+
 struct Board {
-    threads: usize,
-    /// The work, and how many tasks it has.
-    job: UnsafeCell<(&'static Work<'static>, usize)>,
-    unclaimed: Counter,
+    work: UnsafeCell<&'static Work<'static>>,
+    /// One for each thread.
+    runs: Vec<Run>,
+    /// How many jobs there have been.
+    posted: Counter,
     unfinished: Counter,
     parked: Counter,
     panicked: AtomicBool,
     closed: AtomicBool,
 }
 
-// SAFETY: `job` is written only while no task is unfinished, and read only by the holder of such a task.
+// SAFETY: `work` is written only while no task is unfinished, and read only by the holder of such a task.
 unsafe impl Sync for Board {}
 
 pub struct Pool {
@@ -65,22 +88,26 @@ fn wait(patience: Duration, ready: impl Fn() -> bool) -> bool {
 
 impl Board {
     fn work(&self, thread: usize) {
-        let share = |left: usize| left.div_ceil(2 * self.threads);
-        let claim = |left: usize| (left > 0).then(|| left - share(left));
-        while let Ok(left) = self.unclaimed.0.fetch_update(Acquire, Relaxed, claim) {
-            // SAFETY: this thread holds unfinished tasks, and the claim saw the job being posted.
-            let (work, count) = unsafe { *self.job.get() };
-            let tasks = count - left..count - left + share(left);
-            if catch_unwind(AssertUnwindSafe(|| work(tasks, thread))).is_err() {
-                self.panicked.store(true, Relaxed);
+        let mut finished = 0;
+        for owner in (thread..self.runs.len()).chain(0..thread) {
+            while let Some(tasks) = self.runs[owner].claim(owner == thread) {
+                finished += tasks.len();
+                // SAFETY: this thread holds unfinished tasks, and its claim saw their work being posted.
+                let work = unsafe { *self.work.get() };
+                if catch_unwind(AssertUnwindSafe(|| work(tasks, thread))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
             }
-            self.unfinished.0.fetch_sub(share(left), Release);
+        }
+        if finished > 0 {
+            self.unfinished.0.fetch_sub(finished, Release);
         }
     }
 
     fn help(&self, thread: usize) {
-        let called = || self.unclaimed.0.load(SeqCst) > 0 || self.closed.load(SeqCst);
         while !self.closed.load(SeqCst) {
+            let seen = self.posted.0.load(SeqCst);
+            let called = || self.posted.0.load(SeqCst) != seen || self.closed.load(SeqCst);
             self.work(thread);
             if !wait(AWAKE, called) {
                 self.parked.0.fetch_add(1, SeqCst);
@@ -100,9 +127,9 @@ impl Pool {
             return Err(Error::Unsupported("a thread count of zero".into()));
         }
         let board = Board {
-            threads,
-            job: UnsafeCell::new((&|_, _| (), 0)),
-            unclaimed: Counter::default(),
+            work: UnsafeCell::new(&|_, _| ()),
+            runs: (0..threads).map(|_| Run::default()).collect(),
+            posted: Counter::default(),
             unfinished: Counter::default(),
             parked: Counter::default(),
             panicked: AtomicBool::new(false),
@@ -120,7 +147,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.board.threads
+        self.board.runs.len()
     }
 
     /// Gives each of `count` tasks to `work` once, and returns when all are done.
@@ -128,12 +155,16 @@ impl Pool {
         if count <= 1 || self.helpers.is_empty() {
             return work(0..count, 0);
         }
-        let board = &*self.board;
+        let (board, tasks) = (&*self.board, u32::try_from(count).expect("a job has fewer than 2^32 tasks"));
         // SAFETY: the last job is over, so nobody reads the cell. The work is called only for unfinished
         // tasks, and this function neither returns nor unwinds while there are any.
-        unsafe { *board.job.get() = (std::mem::transmute::<&Work, &'static Work<'static>>(work), count) };
+        unsafe { *board.work.get() = std::mem::transmute::<&Work, &'static Work<'static>>(work) };
         board.unfinished.0.store(count, Relaxed);
-        board.unclaimed.0.store(count, SeqCst);
+        let first = |thread: usize| (u64::from(tasks) * thread as u64).div_ceil(board.runs.len() as u64);
+        for (thread, run) in board.runs.iter().enumerate() {
+            run.0.store(first(thread) | first(thread + 1) << 32, Release);
+        }
+        board.posted.0.fetch_add(1, SeqCst);
         if board.parked.0.load(SeqCst) > 0 {
             self.wake();
         }
