@@ -223,7 +223,7 @@ impl Activations {
 impl Tile<'_> {
     /// Each group's two terms, if this is one row of decode.
     pub fn refined_row(&self) -> Option<&[[Term; 2]]> {
-        (self.rows == 1 && self.phase == Phase::Decode).then(|| self.terms.as_chunks().0)
+        (self.rows == 1 && self.phase == Phase::Decode).then_some(self.terms.as_chunks().0)
     }
 
     #[inline(always)]

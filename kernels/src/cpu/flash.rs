@@ -1,8 +1,8 @@
 //! The flash attention kernel: some queries of one key-value head, over a run of pages.
 //!
-//! It takes a page at a time. The page is summed, which brings it into the nearest cache, and then serves all
-//! the queries, up to six at a time: scores, a running softmax, and the weighted values. Meanwhile the next
-//! page is fetched. Pages lie at fixed positions and a hidden token weighs exactly zero, so a query's bits do
+//! It takes a page at a time. The page serves all the queries, up to six at a time: scores, a running softmax,
+//! and the weighted values. Meanwhile the next page is fetched. Then it is summed, while it is still in the
+//! nearest cache. Pages lie at fixed positions and a hidden token weighs exactly zero, so a query's bits do
 //! not depend on the queries beside it.
 
 use std::ops::Range;
@@ -60,7 +60,6 @@ pub fn attend<S: Simd>(simd: S, queries: &Queries, history: &History, states: &m
         let sheet = history.cache.sheet(history.head, history.table[page]);
         let next =
             history.cache.sheet(history.head, *history.table.get(page + 1).unwrap_or(&history.table[page]));
-        intact &= sheet.intact(simd, queries.visible(count - 1, page));
         let mut first = (page * PAGE_TOKENS).saturating_sub(queries.first_position) * queries.group;
         while first < count {
             let tile = Tile { queries, first, page, sheet, next };
@@ -73,6 +72,7 @@ pub fn attend<S: Simd>(simd: S, queries: &Queries, history: &History, states: &m
                 _ => tile.attend::<S, 1>(simd, states),
             };
         }
+        intact &= sheet.intact(simd, queries.visible(count - 1, page));
     }
     intact
 }

@@ -5,10 +5,10 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::activations::{Activations, Input, Tile};
+use super::activations::{Activations, Input};
 use super::memory::{Arena, Region};
 use super::multiply::{Sums, multiply};
-use super::panels::{PANEL_ROWS, Panel, Panels};
+use super::panels::{Panel, Panels};
 use super::pool::Pool;
 use super::simd::{LANES, Simd, enter};
 use crate::Result;
@@ -65,9 +65,18 @@ impl Linear {
                         intact.store(false, Relaxed);
                     }
                 }
-                // SAFETY: this panel's outputs in this tile's rows are this task's.
-                enter!(simd, unsafe {
-                    finish.write(simd, sums, &tile, &matrix.panels[first], matrix.outputs, output)
+                enter!(simd, {
+                    let panel = &matrix.panels[first];
+                    for (row, (sums, ups)) in sums[0].iter().zip(&sums[1]).take(tile.rows).enumerate() {
+                        let start = (tile.first_row + row) * matrix.outputs + panel.outputs.start;
+                        // SAFETY: this panel's outputs in this tile's rows are this task's.
+                        let output = unsafe { output.part(start, panel.outputs.len()) };
+                        // The rows are too far apart for the hardware to foresee the next panel's outputs.
+                        for line in [2, 3] {
+                            simd.prefetch(output.as_ptr().wrapping_add(line * LANES).cast());
+                        }
+                        finish.write(simd, [sums, ups], panel, output);
+                    }
                 });
             }
         });
@@ -75,56 +84,46 @@ impl Linear {
     }
 }
 
-impl Finish<'_> {
-    /// # Safety
-    /// Nobody else may refer to the panel's outputs in the tile's rows.
-    #[inline(always)]
-    unsafe fn write<S: Simd>(
-        self,
-        simd: S,
-        sums: &[Sums; 2],
-        tile: &Tile,
-        panel: &Panel,
-        width: usize,
-        output: &Region<f32>,
-    ) {
-        for (row, (sums, ups)) in sums[0].iter().zip(&sums[1]).take(tile.rows).enumerate() {
-            // SAFETY: the caller has these outputs to itself.
-            let output = unsafe {
-                output.part((tile.first_row + row) * width + panel.outputs.start, panel.outputs.len())
-            };
-            let first = panel.outputs.start;
-            // The same call twice, so that a whole panel gets code of a fixed length.
-            match <&mut [f32; PANEL_ROWS]>::try_from(&mut *output) {
-                Ok(whole) => self.write_row(simd, sums, ups, first, whole),
-                Err(_) => self.write_row(simd, sums, ups, first, output),
-            }
-        }
+/// Up to a panel's worth of values, and zeros after them.
+#[inline(always)]
+fn load<S: Simd>(simd: S, values: &[f32]) -> [S::Floats; 2] {
+    if let ([low, high], _) = values.as_chunks() {
+        return [simd.floats(low), simd.floats(high)];
     }
+    let mut padded = [[0.0; LANES]; 2];
+    padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
+    [simd.floats(&padded[0]), simd.floats(&padded[1])]
+}
 
+impl Finish<'_> {
+    /// Writes one row of a panel's outputs.
     #[inline(always)]
-    fn write_row<S: Simd>(
+    fn write<S: Simd>(
         self,
         simd: S,
-        sums: &[[f32; LANES]; 2],
-        ups: &[[f32; LANES]; 2],
-        first: usize,
+        [sums, ups]: [&[[f32; LANES]; 2]; 2],
+        panel: &Panel,
         output: &mut [f32],
     ) {
-        let (mut values, len) = (*sums, output.len());
+        let [mut low, mut high] = load(simd, sums.as_flattened());
         let added = match self {
-            Self::Store { bias } => bias.map(|bias| &bias[first..][..len]),
+            Self::Store { bias } => bias.map(|bias| &bias[panel.outputs.clone()]),
             Self::Add => Some(&*output),
             Self::Gate => {
-                for (value, up) in values.iter_mut().zip(ups) {
-                    *value = simd.float_lanes(simd.silu(simd.floats(value)) * simd.floats(up));
-                }
+                (low, high) = (simd.silu(low) * simd.floats(&ups[0]), simd.silu(high) * simd.floats(&ups[1]));
                 None
             }
         };
         if let Some(added) = added {
-            values.as_flattened_mut().iter_mut().zip(added).for_each(|(value, added)| *value += added);
+            let added = load(simd, added);
+            (low, high) = (low + added[0], high + added[1]);
         }
-        output.copy_from_slice(&values.as_flattened()[..len]);
+        if let ([first, second], _) = output.as_chunks_mut() {
+            (*first, *second) = (simd.float_lanes(low), simd.float_lanes(high));
+        } else {
+            output.copy_from_slice(
+                &[simd.float_lanes(low), simd.float_lanes(high)].as_flattened()[..output.len()],
+            );
+        }
     }
 }

@@ -3,7 +3,8 @@
 //! A lane is one output, so nothing is summed across lanes. The quantized kernel unpacks 32 columns of the
 //! panel into registers, and runs all of the tile's terms for those columns past them, a few at a time. The
 //! sums stay in the nearest cache. The float kernel runs the panel past a few rows at a time, whose sums stay
-//! in registers. Prefill and decode share both, and differ in their terms.
+//! in registers. Prefill and decode share both, and differ in their terms. A lone decode row has a variant of
+//! the quantized kernel that gives the same bits.
 
 use tandem_model::Format;
 
@@ -126,27 +127,36 @@ fn quantized_row<S: Simd, F: Quantized>(
     output: &mut [[f32; LANES]; 2],
 ) -> u32 {
     let (lines, groups) = const { (block_lines(F::FORMAT), F::FORMAT.block_values() / GROUP) };
-    const { assert!(F::FORMAT.block_values() <= 8 * GROUP) };
     let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
     for (block, terms) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups)) {
         macro_rules! unrolled {
             ($($group:literal)*) => {$(
-                if $group < groups {
+                if const { $group < F::FORMAT.block_values() / GROUP } {
                     let weights = unpack::<S, F>(simd, block, $group, &mut checksum);
-                    for (term, products) in terms[$group].iter().zip(&products::<S, F, 2>(simd, &weights, &terms[$group])) {
-                        for (sum, &product) in sums.iter_mut().zip(products) {
-                            *sum = simd.fma(product, simd.splat(term.scale), *sum);
-                        }
-                    }
+                    add_term::<S, F>(simd, &weights, &terms[$group][0], &mut sums);
+                    add_term::<S, F>(simd, &weights, &terms[$group][1], &mut sums);
                     // Left alone, the compiler mingles the groups, spills, and bunches the prefetches.
                     (sums, checksum) = std::hint::black_box((sums, checksum));
                 }
             )*};
         }
+        const { assert!(F::FORMAT.block_values() <= 8 * GROUP) };
         unrolled!(0 1 2 3 4 5 6 7);
     }
     *output = [simd.float_lanes(sums[0]), simd.float_lanes(sums[1])];
     simd.sum_words(checksum)
+}
+
+#[inline(always)]
+fn add_term<S: Simd, F: Quantized>(
+    simd: S,
+    weights: &[Unpacked<S>; 2],
+    term: &Term,
+    sums: &mut [S::Floats; 2],
+) {
+    let ([[low, high]], scale) =
+        (products::<S, F, 1>(simd, weights, std::array::from_ref(term)), simd.splat(term.scale));
+    *sums = [simd.fma(low, scale, sums[0]), simd.fma(high, scale, sums[1])];
 }
 
 /// One group's weights times the bytes of each term, for both halves of the panel.
@@ -210,38 +220,48 @@ fn floats<S: Simd, F: Float>(simd: S, panel: &[Line], tile: &Tile, sums: &mut Su
     while row < tile.rows {
         let (left, sums) = (Left { values: tile.floats, stride: tile.stride }.skip(row), &mut sums[row..]);
         // The last pass's checksum is the one kept, since it was taken after every other read.
-        let (rows, sum) = match (tile.rows - row).min(S::SUMS / 2) {
-            8.. => (8, float_rows::<S, F, 8>(simd, panel, left, sums)),
-            4.. => (4, float_rows::<S, F, 4>(simd, panel, left, sums)),
-            2.. => (2, float_rows::<S, F, 2>(simd, panel, left, sums)),
-            _ => (1, float_rows::<S, F, 1>(simd, panel, left, sums)),
+        let (rows, sum) = match (tile.rows - row, S::SUMS) {
+            (8.., 16..) => (8, float_rows::<S, F, 8, 2>(simd, panel, left, sums)),
+            (4.., 8..) => (4, float_rows::<S, F, 4, 2>(simd, panel, left, sums)),
+            (5.., 6..8) => (5, float_rows::<S, F, 5, 1>(simd, panel, left, sums)),
+            (2.., 4..) => (2, float_rows::<S, F, 2, 2>(simd, panel, left, sums)),
+            _ => (1, float_rows::<S, F, 1, 2>(simd, panel, left, sums)),
         };
         (row, checksum) = (row + rows, sum);
     }
     checksum
 }
 
+/// Multiplies `ROWS` rows by the panel, `HALVES` halves of it at a time.
 #[inline(always)]
-fn float_rows<S: Simd, F: Float, const ROWS: usize>(
+fn float_rows<S: Simd, F: Float, const ROWS: usize, const HALVES: usize>(
     simd: S,
     panel: &[Line],
     left: Left,
     sums: &mut [[[f32; LANES]; 2]],
 ) -> u32 {
     let (lines, mut checksum) = (const { block_lines(F::FORMAT) }, simd.splat_word(0));
-    let products = product::<S, ROWS, 2>(
-        simd,
-        left,
-        panel.len() / lines,
-        #[inline(always)]
-        |column| {
-            let block = &panel[column * lines..][..lines];
-            stream(simd, block, &mut checksum);
-            [F::value(Block::new::<F>(simd, block, 0)), F::value(Block::new::<F>(simd, block, 1))]
-        },
-    );
-    for (sums, [low, high]) in sums[..ROWS].iter_mut().zip(products) {
-        *sums = [simd.float_lanes(low), simd.float_lanes(high)];
+    for first in (0..2).step_by(HALVES) {
+        checksum = simd.splat_word(0);
+        let products = product::<S, ROWS, HALVES>(
+            simd,
+            left,
+            panel.len() / lines,
+            #[inline(always)]
+            |column| {
+                let (block, mut values) = (&panel[column * lines..][..lines], [simd.splat(0.0); HALVES]);
+                stream(simd, block, &mut checksum);
+                for (half, value) in values.iter_mut().enumerate() {
+                    *value = F::value(Block::new::<F>(simd, block, first + half));
+                }
+                values
+            },
+        );
+        for (sums, products) in sums[..ROWS].iter_mut().zip(&products) {
+            for (sum, &product) in sums[first..].iter_mut().zip(products) {
+                *sum = simd.float_lanes(product);
+            }
+        }
     }
     simd.sum_words(checksum)
 }

@@ -39,6 +39,17 @@ macro_rules! across {
     }};
 }
 
+/// Hides where a sum came from. The compiler would turn a chain of them into a tree too wide for the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut sum: __m256i) -> __m256i {
+    // SAFETY: the assembly is only a comment.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 operators! { Floats, |a, b|
     Add add Self => Self(both!(|i| _mm256_add_ps(a.0[i], b.0[i])));
     Sub sub Self => Self(both!(|i| _mm256_sub_ps(a.0[i], b.0[i])));
@@ -205,7 +216,7 @@ impl Simd for Avx2 {
         } else {
             both!(|i| _mm256_maddubs_epi16(codes.0[i], quad.0[i]))
         };
-        Words(both!(|i| _mm256_add_epi16(run.0[i], products[i])))
+        Words(both!(|i| opaque(_mm256_add_epi16(run.0[i], products[i]))))
     }
 
     #[inline(always)]
