@@ -2,8 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, bail, ensure};
-use tandem_kernels::Device;
+use anyhow::{Context, Result, ensure};
+use tandem_kernels::{Cuda, Device};
 use tandem_worker::Worker;
 
 #[derive(clap::Args, Clone)]
@@ -22,6 +22,14 @@ pub struct Args {
 
 const MAX_THREADS: usize = 1024;
 
+/// The GPUs that can be used. One that is there and cannot be used is worth a warning.
+fn gpus() -> Vec<Device> {
+    let usable = |&ordinal: &usize| {
+        Cuda::new(ordinal).inspect_err(|error| tracing::warn!("cuda:{ordinal} is left out: {error}")).is_ok()
+    };
+    (0..Cuda::count().unwrap_or(0)).filter(usable).map(Device::Cuda).collect()
+}
+
 impl Args {
     fn resolve(&self) -> Result<Vec<Device>> {
         let names: Vec<&str> = self.devices.split(',').map(str::trim).collect();
@@ -31,11 +39,17 @@ impl Args {
         let parse = |name: &&str| match *name {
             "cpu" => Ok(Device::Cpu { threads }),
             "reference" => Ok(Device::Reference),
-            _ => bail!("unknown device {name:?}: use auto, none, or a list of cpu, cuda:N and reference"),
+            "cuda" => Ok(Device::Cuda(0)),
+            _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda))
+                .with_context(|| {
+                    format!("unknown device {name:?}: use auto, none, or a list of cpu, cuda:N and reference")
+                }),
         };
         match names[..] {
             ["none"] => Ok(Vec::new()),
-            ["auto"] => Ok(vec![Device::Cpu { threads }]),
+            ["auto"] => Ok(Some(gpus())
+                .filter(|gpus| !gpus.is_empty())
+                .unwrap_or_else(|| vec![Device::Cpu { threads }])),
             _ => names.iter().map(parse).collect(),
         }
     }

@@ -4,12 +4,13 @@ use std::fmt;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use crate::{Backend, Reference, Result};
+use crate::{Backend, Cpu, Cuda, Reference, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     Reference,
     Cpu { threads: usize },
+    Cuda(usize),
 }
 
 /// What the planner needs to know of a device.
@@ -39,14 +40,19 @@ impl Device {
     pub fn probe(self) -> Result<Probe> {
         match self {
             Self::Reference => Ok(host_probe("plain code", 1e8)),
-            Self::Cpu { threads } => Ok(host_probe(&format!("{threads} threads"), 1e10)), // CPU
+            Self::Cpu { threads } => {
+                let how = if threads == 1 { "1 thread".into() } else { format!("{threads} threads") };
+                Ok(host_probe(&how, Cpu::bandwidth(threads)))
+            }
+            Self::Cuda(ordinal) => Cuda::new(ordinal)?.probe(),
         }
     }
 
     pub fn open(self) -> Result<Box<dyn Backend>> {
         Ok(match self {
             Self::Reference => Box::<Reference>::default(),
-            Self::Cpu { .. } => Box::<Reference>::default(), // CPU
+            Self::Cpu { threads } => Box::new(Cpu::new(threads)?),
+            Self::Cuda(ordinal) => Box::new(Cuda::new(ordinal)?),
         })
     }
 }
@@ -75,6 +81,7 @@ impl fmt::Display for Device {
         match self {
             Self::Reference => write!(formatter, "reference"),
             Self::Cpu { .. } => write!(formatter, "cpu"),
+            Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
         }
     }
 }

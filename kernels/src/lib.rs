@@ -10,6 +10,7 @@ mod checksum;
 #[cfg(test)]
 mod conformance;
 mod cpu;
+mod cuda;
 mod device;
 mod program;
 mod reference;
@@ -18,6 +19,7 @@ mod sampling;
 pub use backend::{Backend, Error, Output, Result};
 pub use batch::{Batch, PageTables};
 pub use cpu::Cpu;
+pub use cuda::Cuda;
 pub use device::{Device, Probe};
 pub use program::{Attend, Buffer, Heads, Matrix, Norm, Op, Operand, Parts, Program, Vector};
 pub use reference::Reference;

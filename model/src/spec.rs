@@ -126,10 +126,11 @@ impl Layer {
         format!("blk.{index}.{part}")
     }
 
-    /// What one token adds to this layer's cache: for each head, f16 keys and values and their checksum.
+    /// What one token adds to this layer's cache: for each head, f16 keys and values, padded to a
+    /// multiple of 64, and their checksums.
     pub fn kv_bytes(&self) -> usize {
         let Mixer::Attention(attention) = self.mixer;
-        attention.kv_heads * (4 * attention.head_dim + 4)
+        attention.kv_heads * (4 * attention.head_dim.next_multiple_of(64) + 8)
     }
 
     /// A bound on the values that one row has in scratch on its way through this layer.

@@ -1,0 +1,111 @@
+// What the decode and prefill matrix kernels share: their arguments, a warp's handling of one tile, and
+// what becomes of the sums. Lane 4g + t works on rows 2g and 2g + 1 of its warp's strip.
+#pragma once
+#include "operand.cuh"
+
+// Consecutive strips in one format.
+struct Segment {
+    const uint4* tiles;
+    const u32* sums;  // the checksum of each strip
+    int strips;
+    int first_output;
+    int first_share, shares;  // its blocks of the grid for decode; its groups of strips for prefill
+};
+
+// The rows of a gated matrix are in the order of their places in a prefill operand.
+enum Ending {
+    STORE,       // buffer = sum + bias
+    ACCUMULATE,  // buffer += sum
+    SWIGLU,      // rows alternate between gate and up: operand = silu(gate) * up
+    SILU,        // operand = silu(sum), for a gate whose format differs from up's
+    MULTIPLY,    // operand *= sum
+};
+
+struct Product {
+    Segment segments[3];
+    const int* rows;
+    u32* ledger;
+    Normed normed;  // for a kernel that norms its own input
+    Operand input;
+    Operand gated;
+    float* buffer;
+    const float* bias;
+    int buffer_pitch;
+    Ending ending;
+};
+
+template <typename Format>
+constexpr int TILE_CHUNKS = Format::BYTES * STRIP_ROWS / 16;
+
+// Calls `visit` with the format and the segment that a share belongs to.
+template <typename Visit>
+INLINE void with_segment(const Product& product, int share, Visit visit) {
+#if SEGMENTS > 2
+    if (share >= product.segments[2].first_share) return visit(FORMAT_2(), product.segments[2]);
+#endif
+#if SEGMENTS > 1
+    if (share >= product.segments[1].first_share) return visit(FORMAT_1(), product.segments[1]);
+#endif
+    visit(FORMAT_0(), product.segments[0]);
+}
+
+// A lane copies and sums every 32nd chunk of a tile. Calls `visit` with their distances from its first.
+template <typename Format, typename Visit>
+INLINE void each_own_chunk(Visit visit) {
+    UNROLL for (int at = 0; at < TILE_CHUNKS<Format>; at += 32) {
+        if (at + 32 <= TILE_CHUNKS<Format> || lane() < TILE_CHUNKS<Format> - at) visit(at);
+    }
+}
+
+template <typename Format>
+INLINE u32 tile_sum(const uint4* tile) {
+    u32 sum = 0;
+    each_own_chunk<Format>([&](int at) { sum += word_sum((tile + lane())[at]); });
+    return sum;
+}
+
+// The left operands of the four matrix instructions that cover one piece of every lane's span.
+template <typename Format>
+INLINE void decode_piece(const uint4* tile, int piece, uint4 (&fragments)[4]) {
+    Piece even, odd;
+    Format::decode({tile, lane() / 4 * 2, lane() % 4}, piece, even);
+    Format::decode({tile, lane() / 4 * 2 + 1, lane() % 4}, piece, odd);
+    UNROLL for (int i = 0; i < 4; i++) fragments[i] = {even[2 * i], odd[2 * i], even[2 * i + 1], odd[2 * i + 1]};
+}
+
+INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+// The two sums of one lane for one row. `output` is the even one's index among the matrix's rows.
+template <bool PREFILL>
+struct Outputs {
+    const Product& product;
+    Ending ending;
+    int output;
+
+    INLINE float2* in_buffer(int row) const {
+        return reinterpret_cast<float2*>(product.buffer + u64(row) * product.buffer_pitch + output);
+    }
+
+    INLINE f16* in_operand(int row, int place) const {
+        return product.gated.at<PREFILL>(row, PREFILL ? place : place_of<false>(column_at<true>(place)));
+    }
+
+    // What the sums will be combined with. It is apart from `write`, so that it can be fetched early.
+    INLINE float2 prior(int row) const {
+        if (ending == ACCUMULATE) return *in_buffer(row);
+        if (ending == MULTIPLY) return unpack(*reinterpret_cast<u32*>(in_operand(row, output)));
+        if (ending == STORE && product.bias) return *reinterpret_cast<const float2*>(product.bias + output);
+        return {0, 0};
+    }
+
+    INLINE void write(int row, float2 sums, float2 prior) const {
+        if (ending == STORE || ending == ACCUMULATE) {
+            *in_buffer(row) = {sums.x + prior.x, sums.y + prior.y};
+        } else if (ending == SWIGLU) {
+            *in_operand(row, output / 2) = pack(silu(sums.x) * sums.y, 0);
+        } else {
+            *reinterpret_cast<u32*>(in_operand(row, output)) =
+                ending == SILU ? pack(silu(sums.x), silu(sums.y)) : pack(sums.x * prior.x, sums.y * prior.y);
+        }
+    }
+};

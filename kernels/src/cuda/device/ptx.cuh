@@ -1,0 +1,163 @@
+// The instructions that the kernels use, by name. NVRTC brings no headers, so two f16 values travel as a u32.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short f16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INFINITY __int_as_float(0x7f800000)
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+INLINE u32 lane() { return threadIdx.x % 32; }
+// Through a shuffle, so that the compiler knows it to be the same across the warp.
+INLINE int warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+// With dependent launch a kernel starts before the last has ended. Until `await_inputs` it may read only
+// what no kernel of this step writes, and may write nothing. At least one block of each kernel must wait.
+INLINE void await_inputs() {
+#if DEPENDENT_LAUNCH
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void start_next_kernel() {
+#if DEPENDENT_LAUNCH
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+INLINE float widen(f16 value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+    return wide;
+}
+
+INLINE float2 unpack(u32 pair) { return {widen(pair & 0xffff), widen(pair >> 16)}; }
+
+INLINE u32 both_low(u32 pair) {
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+    return pair;
+}
+
+INLINE u32 both_high(u32 pair) {
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+    return pair;
+}
+
+INLINE u32 pair_subtract(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE u32 pair_multiply(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE u32 pair_multiply_add(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE u32 word(const uint4& words, int index) {
+    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+INLINE u32 word_sum(uint4 words) { return words.x + words.y + words.z + words.w; }
+
+// Every lane gets the same bits.
+template <typename T, typename Combine>
+INLINE T across_lanes(T value, Combine combine, int lanes = 32) {
+    UNROLL for (int step = lanes / 2; step > 0; step /= 2) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+    }
+    return value;
+}
+
+struct Add {
+    template <typename T>
+    INLINE T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Max {
+    template <typename T>
+    INLINE T operator()(T a, T b) const {
+        return max(a, b);
+    }
+};
+
+// Adds what a warp read, less what it should have read, to an entry that is zero after a clean step.
+INLINE void settle(u32* ledger, u32 balance) {
+    balance = across_lanes(balance, Add());
+    if (lane() == 0 && balance != 0) atomicAdd(ledger, balance);
+}
+
+// Stops the compiler from keeping a register pair for each constant that is added to a pointer in a loop.
+template <typename T>
+INLINE T* opaque(T* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts a copy of 16 bytes to shared memory, or of zeros unless `real`.
+INLINE void copy_async(void* to, const void* from, bool real = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest `PENDING` commits.
+template <int PENDING>
+INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four 8 x 8 matrices, whose rows are named by eight lanes each.
+template <bool TRANSPOSED = false>
+INLINE uint4 load_fragments(const void* row) {
+    uint4 r;
+    if (TRANSPOSED) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+    }
+    return r;
+}
+
+// c (16 x 8) += a (16 x 16) * b (16 x 8). Lane 4g + t holds rows g and g + 8 of c, at columns 2t and 2t + 1.
+INLINE void mma(float* c, uint4 a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// A slab is rows of 64 f16 values. Its 16-byte chunks are permuted by row, as Hopper's 128-byte swizzle
+// wants, which also keeps `load_fragments` free of bank conflicts. Gives the index of a chunk.
+INLINE int slab_chunk(u32 row, u32 chunk) { return row * 8 + (chunk ^ (row & 7)); }
+
+// The block's dynamic shared memory, on the boundary that slabs need.
+template <typename Layout>
+INLINE Layout& shared_memory() {
+    static_assert(sizeof(Layout) <= SHARED_BYTES, "the launch grants too little shared memory");
+    extern __shared__ __align__(1024) u8 shared_bytes[];
+    return *reinterpret_cast<Layout*>(shared_bytes);
+}

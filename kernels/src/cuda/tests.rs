@@ -1,0 +1,70 @@
+use rayon::prelude::*;
+use tandem_model::Format;
+use tandem_step::Phase;
+
+use super::Cuda;
+use super::arguments::Ending;
+use super::nvrtc::Nvrtc;
+use super::packing::device_format;
+use super::tiling::{self, DECODE_SIZES, Kernel, Target};
+use crate::Heads;
+use crate::conformance::{Subject, skip, suite};
+
+const H100: Target = Target { architecture: 90, hopper: true, dependent_launch: true, processors: 132, shared_bytes: 227 << 10 };
+const RTX_3090: Target = Target { architecture: 86, hopper: false, dependent_launch: false, processors: 82, shared_bytes: 99 << 10 };
+const RTX_5090: Target = Target { architecture: 120, dependent_launch: true, processors: 170, ..RTX_3090 };
+
+/// Weights and activations are rounded to f16, whatever the format.
+const TOLERANCE: f32 = 2e-3;
+
+/// The first device, made to look like the target that `restrict` gives.
+fn subject(restrict: fn(Target) -> Option<Target>) -> Result<Subject, String> {
+    let own = Cuda::new(0).map_err(|error| error.to_string())?.gpu.target;
+    let target = restrict(own).ok_or("the device lacks this tier")?;
+    let open = move || -> Box<dyn crate::Backend> {
+        let mut cuda = Cuda::new(0).unwrap();
+        cuda.gpu.target = target;
+        Box::new(cuda)
+    };
+    Ok(Subject { open: Box::new(open), float_tolerance: TOLERANCE, quantized_tolerance: TOLERANCE })
+}
+
+suite!(hopper, subject(|own| own.hopper.then_some(own)));
+suite!(sm_80, subject(|own| Some(Target { architecture: own.architecture, processors: own.processors, ..RTX_3090 })));
+
+/// Every kernel, with every format, size and ending at least once.
+fn kernels(target: &Target) -> Vec<Kernel> {
+    let mut kernels = vec![Kernel::new("turns", 64), Kernel::new("verdict", 256)];
+    kernels.extend(tiling::sampling());
+    kernels.extend([Phase::Prefill, Phase::Decode].map(|phase| tiling::normalize(phase, 20)));
+    let mut formats: Vec<_> = Format::ALL.iter().map(|&format| vec![device_format(format)]).collect();
+    formats.dedup();
+    formats.push(vec![Format::Q4_K, Format::Q8_0, Format::Q6_K]);
+    let endings = [Ending::Swiglu, Ending::Store, Ending::Accumulate, Ending::Silu, Ending::Multiply];
+    for (index, formats) in formats.iter().enumerate() {
+        let (rows, tiles) = (DECODE_SIZES[(index + 2) % 3], [16, 48, 3, 20][index % 4]);
+        kernels.push(tiling::embed(formats[0], tiles));
+        kernels.push(target.decode_product(formats, tiles, rows, rows == 1 && tiles < 48).0);
+        kernels.push(target.prefill_product(formats, tiles, endings[index % 5], 66, [500, 30, 250][(index + 2) % 3]).0);
+    }
+    for (queries, kv, size) in [(9, 3, 64), (32, 8, 128), (24, 4, 256)] {
+        let attention = target.attention(Heads { queries, kv, size }, size.min(128) / 2);
+        kernels.extend([attention.prefill_heads, attention.prefill, attention.decode, attention.merge]);
+    }
+    kernels
+}
+
+#[test]
+fn every_kernel_compiles_without_a_device() {
+    let nvrtc = match Nvrtc::get() {
+        Ok(nvrtc) => nvrtc,
+        Err(error) => return skip("every_kernel_compiles_without_a_device", &error.to_string()),
+    };
+    for target in [H100, RTX_3090, RTX_5090] {
+        kernels(&target).into_par_iter().for_each(|kernel| {
+            assert!(kernel.shared_bytes <= target.shared_bytes, "{kernel} does not fit sm_{}", target.architecture);
+            let (_, remarks) = nvrtc.compile(&kernel, &target).unwrap_or_else(|error| panic!("{error}"));
+            assert_eq!(remarks, "", "{kernel} for sm_{}", target.architecture);
+        });
+    }
+}
