@@ -10,7 +10,6 @@ use tandem_coordinator::{Coordinator, Settings, State, Status};
 use tandem_model::Model;
 use tandem_transport::Node;
 use tandem_worker::Weights;
-use tokio::net::TcpListener;
 
 #[derive(clap::Args, Clone)]
 #[group(skip)]
@@ -69,11 +68,9 @@ impl Args {
         let (node, entrance) = match &self.cluster {
             Some(address) => {
                 let identity = self.token.identity()?;
-                let cannot = |protocol| {
-                    format!("cannot listen for workers on {address} ({protocol}); choose another --cluster")
-                };
-                let listener = TcpListener::bind(address).await.with_context(|| cannot("TCP"))?;
-                let node = Node::bind(listener.local_addr()?, &identity).with_context(|| cannot("UDP"))?;
+                let (listener, node) = Node::listen(address, &identity).await.with_context(|| {
+                    format!("cannot listen for workers on {address}; choose another --cluster")
+                })?;
                 eprintln!("Workers can join at {}", listener.local_addr()?);
                 (node, Some((listener, identity)))
             }

@@ -35,8 +35,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let level =
-        if matches!(command, Command::Serve(_) | Command::Worker(_)) { "warn,tandem=info" } else { "warn" };
+    let own = if matches!(command, Command::Serve(_) | Command::Worker(_)) { "info" } else { "warn" };
+    // Libraries warn of what a user cannot change, such as rare bytes that a model's vocabulary lacks.
+    let level = format!("error,tandem={own}");
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into()))
         .with_target(false)

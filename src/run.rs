@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use tandem_api::{Finish, Message, Prompt, Request, Role, Text, generate};
 use tandem_coordinator::Coordinator;
 use tandem_step::Sampling;
-use tokio::task::spawn_blocking;
+use tokio::signal::ctrl_c;
+use tokio::sync::oneshot;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,17 +58,31 @@ pub fn run(args: Args) -> Result<()> {
     }))
 }
 
+/// It reads on a thread of its own, which the runtime does not wait for at exit.
+async fn read_line() -> Result<Option<String>> {
+    let (sender, line) = oneshot::channel();
+    std::thread::spawn(|| sender.send(std::io::stdin().lines().next()));
+    Ok(line.await?.transpose()?)
+}
+
 impl Conversation<'_> {
     async fn chat(&mut self) -> Result<()> {
-        eprintln!("Type a message. Ctrl-D ends the chat.");
+        eprintln!("Type a message. Ctrl-C stops an answer, and Ctrl-D ends the chat.");
         loop {
             eprint!("> ");
-            let Some(line) = spawn_blocking(|| std::io::stdin().lines().next()).await? else { return Ok(()) };
-            let line = line?;
-            if !line.trim().is_empty()
-                && let Err(error) = self.answer(line).await
-            {
-                eprintln!("error: {error:#}");
+            let line = tokio::select! {
+                line = read_line() => line?,
+                _ = ctrl_c() => None,
+            };
+            let Some(line) = line else {
+                eprintln!();
+                return Ok(());
+            };
+            if !line.trim().is_empty() {
+                tokio::select! {
+                    answered = self.answer(line) => answered.unwrap_or_else(|error| eprintln!("error: {error:#}")),
+                    _ = ctrl_c() => eprintln!("\n[stopped, and left out of the chat]"),
+                }
             }
         }
     }

@@ -14,12 +14,12 @@ use tokio::sync::{mpsc, watch};
 use crate::members::{Member, MemberId, Members, News};
 use crate::planner::{Needs, Plan, plan};
 use crate::scheduler::Scheduler;
-use crate::serving::Serving;
+use crate::serving::{Serving, record};
 use crate::{
     Command, Coordinator, Door, Load, PlanError, Request, RequestError, Split, StageStatus, State, Status,
 };
 
-/// After a failure, so that the news of a dead worker arrives before the next plan counts on it.
+/// After a failure, so that the news of a dead worker arrives before another is blamed or a plan counts on it.
 const SETTLE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Default)]
@@ -65,6 +65,7 @@ pub fn start(
         status,
         members: Members::default(),
         served: false,
+        pause: SETTLE,
     };
     (handle, door, driver.run())
 }
@@ -80,6 +81,8 @@ struct Driver {
     members: Members,
     /// Whether any plan has been ready.
     served: bool,
+    /// Between a failure and the next plan. It grows while plans keep failing to load.
+    pause: Duration,
 }
 
 /// A plan that has been handed out.
@@ -90,14 +93,27 @@ struct Deployment {
     members: Vec<MemberId>,
 }
 
+/// Who reported what, or who left.
+type Noted = (MemberId, Result<Kind, Member>);
+
 enum Failure {
     Left(String),
     Other(String),
 }
 
+impl Failure {
+    fn left(member: &Member) -> Self {
+        Self::Left(format!("worker {} has left the cluster", member.name))
+    }
+
+    fn cause(&self) -> &str {
+        let (Self::Left(cause) | Self::Other(cause)) = self;
+        cause
+    }
+}
+
 impl Driver {
     async fn run(mut self) -> Result<Infallible, StartError> {
-        let mut pause = SETTLE;
         loop {
             let plan = self.gather().await?;
             let ids: Vec<MemberId> = self.members.0.keys().copied().collect();
@@ -113,13 +129,9 @@ impl Driver {
                 Failure::Left(cause) | Failure::Other(cause) => cause,
             };
             tracing::error!("{cause}; planning again");
-            // A plan that keeps failing to load is tried less and less often.
-            pause = if self.status.borrow().state == State::Ready {
-                SETTLE
-            } else {
-                (2 * pause).min(60 * SETTLE)
-            };
             self.wait(cause);
+            let pause = self.pause;
+            self.pause = (2 * pause).min(60 * SETTLE);
             tokio::time::timeout(pause, async {
                 loop {
                     self.idle().await;
@@ -132,6 +144,7 @@ impl Driver {
 
     fn wait(&mut self, detail: String) {
         metrics::gauge!("tandem_ready").set(0);
+        record(Load::default());
         self.status.send_modify(|status| {
             (status.state, status.detail, status.stages, status.load) =
                 (State::Waiting, detail, Vec::new(), Load::default());
@@ -173,11 +186,11 @@ impl Driver {
     }
 
     /// Turns requests away until there is news of a member.
-    async fn idle(&mut self) {
+    async fn idle(&mut self) -> Option<Noted> {
         loop {
             tokio::select! {
                 Some(command) = self.commands.recv() => self.turn_away(command),
-                Some(news) = self.news.recv() => return drop(self.note(news)),
+                Some(news) = self.news.recv() => return self.note(news),
                 else => std::future::pending().await,
             }
         }
@@ -187,12 +200,12 @@ impl Driver {
         command.reply.send(Err(RequestError::Unavailable(self.status.borrow().detail.clone()))).ok();
     }
 
-    /// Keeps the list of members. Returns who left, or who reported what.
-    fn note(&mut self, news: News) -> Option<(MemberId, Result<Kind, Member>)> {
+    /// Keeps the list of members.
+    fn note(&mut self, news: News) -> Option<Noted> {
         match news {
             News::Joined(id, member) => {
+                let member = self.members.add(id, member);
                 tracing::info!(worker = member.name, device = member.device.description, "joined");
-                self.members.0.insert(id, member);
                 None
             }
             News::Reported(id, kind) => Some((id, Ok(kind))),
@@ -221,9 +234,27 @@ impl Driver {
             Err(failure) = self.serve(deployment, &mut serving, &mut inbox) => failure,
             error = carry => Failure::Other(format!("on the way to worker {first}, {error}")),
         };
-        let (Failure::Left(cause) | Failure::Other(cause)) = &failure;
-        serving.fail_all(cause);
+        self.wait(failure.cause().into());
+        let failure = self.root_cause(deployment, failure).await;
+        serving.fail_all(failure.cause());
         failure
+    }
+
+    /// A worker that goes breaks its neighbours' links, and they may be the first to report.
+    async fn root_cause(&mut self, deployment: &Deployment, failure: Failure) -> Failure {
+        let departure = async {
+            loop {
+                if let Some((id, Err(member))) = self.idle().await
+                    && deployment.members.contains(&id)
+                {
+                    return Failure::left(&member);
+                }
+            }
+        };
+        match failure {
+            Failure::Left(_) => failure,
+            Failure::Other(_) => tokio::time::timeout(SETTLE, departure).await.unwrap_or(failure),
+        }
     }
 
     fn assign(&self, Deployment { id, plan, members: ids }: &Deployment, members: &[&Member]) {
@@ -269,7 +300,6 @@ impl Driver {
         let (mut loading, mut probe, mut ready) = (deployment.members.len(), None, false);
         loop {
             tokio::select! {
-                biased;
                 Some(news) = self.news.recv() => loading -= usize::from(self.follow(deployment, news)?),
                 frame = inbox.receive() => {
                     let frame = frame.map_err(|error| Failure::Other(format!("on the way back from the last stage, {error}")))?;
@@ -292,7 +322,7 @@ impl Driver {
             }
             if let Some(Ok(event)) = probe.as_mut().filter(|_| !ready).map(|probe| probe.try_recv()) {
                 event.map_err(failed)?;
-                (ready, self.served) = (true, true);
+                (ready, self.served, self.pause) = (true, true, SETTLE);
                 metrics::gauge!("tandem_ready").set(1);
                 self.status
                     .send_modify(|status| (status.state, status.detail) = (State::Ready, String::new()));
@@ -310,9 +340,7 @@ impl Driver {
         let Some(stage) = deployment.members.iter().position(|&member| member == id) else {
             return Ok(false);
         };
-        match report
-            .map_err(|member| Failure::Left(format!("worker {} has left the cluster", member.name)))?
-        {
+        match report.map_err(|member| Failure::left(&member))? {
             Kind::Progress(progress) if progress.plan == deployment.id => {
                 self.status.send_modify(|status| status.stages[stage].loaded_bytes = progress.loaded_bytes);
             }

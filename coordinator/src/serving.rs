@@ -26,6 +26,13 @@ pub(crate) struct Serving {
     sent: u64,
 }
 
+pub(crate) fn record(load: Load) {
+    gauge!("tandem_requests_running").set(load.running as f64);
+    gauge!("tandem_requests_queued").set(load.queued as f64);
+    gauge!("tandem_kv_pages_used").set(load.pages_used as f64);
+    gauge!("tandem_kv_pages").set(load.pages as f64);
+}
+
 impl Serving {
     pub fn new(scheduler: Scheduler, outlet: Outlet, stages: Vec<String>) -> Self {
         Self { scheduler, outlet, stages, clients: HashMap::new(), sent: 0 }
@@ -51,10 +58,7 @@ impl Serving {
             self.sent += 1;
         }
         let load = self.scheduler.load();
-        gauge!("tandem_requests_running").set(load.running as f64);
-        gauge!("tandem_requests_queued").set(load.queued as f64);
-        gauge!("tandem_kv_pages_used").set(load.pages_used as f64);
-        gauge!("tandem_kv_pages").set(load.pages as f64);
+        record(load);
         load
     }
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 use crate::identity::MEMBER_NAME;
@@ -17,6 +18,7 @@ use crate::{Frame, Identity, LinkError, causes, frame};
 const WINDOW_BYTES: u32 = 32 << 20;
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+const PORT_RETRIES: usize = 16;
 
 /// Where frames for one stage of one plan go. The coordinator is the stage after the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -64,6 +66,20 @@ impl Node {
             }
         });
         Ok(node)
+    }
+
+    /// A coordinator's two sockets, which share a port number: TCP for control, and UDP for links.
+    pub async fn listen(address: &str, identity: &Identity) -> io::Result<(TcpListener, Self)> {
+        // A port that the system picks for TCP may be taken for UDP.
+        let mut retries = if address.ends_with(":0") { PORT_RETRIES } else { 0 };
+        let on = |protocol, error: io::Error| io::Error::new(error.kind(), format!("{protocol}: {error}"));
+        loop {
+            let listener = TcpListener::bind(address).await.map_err(|error| on("TCP", error))?;
+            match Self::bind(listener.local_addr()?, identity) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && retries > 0 => retries -= 1,
+                node => return Ok((listener, node.map_err(|error| on("UDP", error))?)),
+            }
+        }
     }
 
     /// Zero if there is no socket.

@@ -40,6 +40,11 @@ impl Worker {
     /// Measures the device. `memory` is the most that a plan may use of it.
     pub fn new(name: String, device: Device, memory: Option<u64>) -> Result<Self> {
         let probe = device.probe()?;
+        if !probe.bandwidth.is_normal() {
+            // Opening it gives the cause, unless only the measurement's own buffer was refused.
+            device.open()?;
+            return Err(Error::Other("there is too little free memory to measure its speed".into()));
+        }
         if let Some(memory) = memory.filter(|&memory| memory > probe.free_memory) {
             let (asked, free) = (memory >> 20, probe.free_memory >> 20);
             return Err(Error::Other(format!(
