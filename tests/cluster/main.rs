@@ -1,0 +1,17 @@
+//! Whole clusters of real `tandem` processes, on loopback.
+
+mod failover;
+mod process;
+mod refusals;
+mod server;
+mod serving;
+mod split;
+mod tiny;
+mod transformers;
+
+/// Writes past the test harness's capture, which would hide the word from a passing test.
+fn skip(reason: impl std::fmt::Display) {
+    use std::io::Write;
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "{} skipped: {reason}", test.name().unwrap_or("a test")).unwrap();
+}
