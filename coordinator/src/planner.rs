@@ -1,8 +1,9 @@
 //! Which layers go on which device. A pure function of the model's sizes and the devices' measurements.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use tandem_model::{Layer, Model, ModelSpec, Weight};
+use tandem_model::{Experts, FeedForward, Layer, Model, ModelSpec, Weight};
 use tandem_step::{DECODE_ROWS, Limits, PAGE_TOKENS};
 
 use crate::SLOTS;
@@ -16,6 +17,8 @@ const HOP: f64 = 300e-6;
 const PREFILL_SHARE: f64 = 0.5;
 /// Backends pad the rows of a matrix to at most this.
 const ROW_PADDING: usize = 256;
+/// Recurrent state takes at most one part in this many of the memory, unless one request needs more.
+const STATE_SHARE: u64 = 25;
 /// Logits, partial attention results and tables, for each row of a decode step and token of the vocabulary.
 const DECODE_SCRATCH: u64 = 16;
 
@@ -40,14 +43,26 @@ pub(crate) struct Device {
 /// What a model needs, in bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Needs {
-    /// Each layer's weights, and its KV for one token.
-    layers: Vec<(u64, u64)>,
+    layers: Vec<LayerNeeds>,
+    /// Requests that run at one time.
+    slots: usize,
     embedding: u64,
     head: u64,
     tied: bool,
     scratch_per_row: u64,
     scratch: u64,
     context: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct LayerNeeds {
+    weights: u64,
+    /// The part of them that one token reads.
+    streamed: u64,
+    /// For one token.
+    kv: u64,
+    /// For one slot.
+    state: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -94,46 +109,72 @@ impl Needs {
             named.map(padded).sum()
         };
         let layer = |(index, layer): (usize, &Layer)| {
-            (bytes(&Layer::tensor_name(index, "")), layer.kv_bytes() as u64)
+            let weights = bytes(&Layer::tensor_name(index, ""));
+            let idle = match layer.feed_forward {
+                FeedForward::Dense { .. } => 0,
+                FeedForward::Experts(Experts { count, used, .. }) => {
+                    let stacks = ["gate", "up", "down"]
+                        .map(|part| bytes(&Layer::tensor_name(index, &format!("ffn_{part}_exps"))));
+                    stacks.iter().sum::<u64>() / count as u64 * (count - used) as u64
+                }
+            };
+            LayerNeeds {
+                weights,
+                streamed: weights - idle,
+                kv: layer.kv_bytes() as u64,
+                state: layer.state_bytes() as u64,
+            }
         };
+        // Unlike layers have scratch of their own.
+        let activations: BTreeSet<_> =
+            spec.layers.iter().map(|layer| layer.activations(spec.hidden)).collect();
         Self {
             layers: spec.layers.iter().enumerate().map(layer).collect(),
             embedding: bytes(ModelSpec::EMBEDDING),
             head: bytes(spec.head()),
             tied: spec.tied,
-            scratch_per_row: 4 * spec
-                .layers
-                .iter()
-                .map(|layer| layer.activations(spec.hidden))
-                .max()
-                .unwrap_or(0) as u64,
+            scratch_per_row: 4 * activations.iter().sum::<usize>() as u64,
+            slots: SLOTS,
             scratch: DECODE_SCRATCH * (DECODE_ROWS * spec.vocab) as u64,
             context: spec.context,
         }
     }
 
     pub fn kv_bytes(&self, layers: Range<usize>, pages: usize) -> u64 {
-        self.layers[layers].iter().map(|layer| layer.1).sum::<u64>() * (pages * PAGE_TOKENS) as u64
+        self.layers[layers].iter().map(|layer| layer.kv).sum::<u64>() * (pages * PAGE_TOKENS) as u64
     }
 
     /// The weights that a step reads.
     fn streamed(&self, layers: Range<usize>) -> u64 {
         let head = if layers.end == self.layers.len() { self.head } else { 0 };
-        head + self.layers[layers].iter().map(|layer| layer.0).sum::<u64>()
+        head + self.layers[layers].iter().map(|layer| layer.streamed).sum::<u64>()
     }
 
     /// Everything but KV.
     fn fixed(&self, layers: Range<usize>, device: &Device) -> u64 {
         let shared = self.tied && layers.end == self.layers.len();
         let embedding = if layers.start == 0 && !shared { self.embedding } else { 0 };
-        let weights = (embedding + self.streamed(layers)) as f64 * device.weight_growth;
-        weights as u64 + self.scratch + self.scratch_per_row * device.prefill_rows as u64
+        let head = if layers.end == self.layers.len() { self.head } else { 0 };
+        let layers = &self.layers[layers];
+        let weights = (embedding + head + layers.iter().map(|layer| layer.weights).sum::<u64>()) as f64;
+        let states = self.slots as u64 * layers.iter().map(|layer| layer.state).sum::<u64>();
+        (weights * device.weight_growth) as u64
+            + states
+            + self.scratch
+            + self.scratch_per_row * device.prefill_rows as u64
+    }
+
+    /// With no more slots than leave most of the memory to weights and KV.
+    fn within(&self, devices: &[Device]) -> Self {
+        let room = devices.iter().map(|device| device.memory).sum::<u64>() / STATE_SHARE;
+        let slots = room.checked_div(self.layers.iter().map(|layer| layer.state).sum()).unwrap_or(u64::MAX);
+        Self { slots: slots.clamp(1, SLOTS as u64) as usize, ..self.clone() }
     }
 
     /// The pages that fit beside these layers.
     fn pages(&self, layers: Range<usize>, device: &Device) -> usize {
         let room = device.memory.saturating_sub(self.fixed(layers.clone(), device));
-        (room / self.kv_bytes(layers, 1).max(1)) as usize
+        (room / self.kv_bytes(layers, 1).max(1)).min(self.context as u64) as usize
     }
 
     fn seconds(&self, layers: Range<usize>, device: &Device) -> f64 {
@@ -153,6 +194,7 @@ pub(crate) fn plan(
     if split == Split::Layers && devices.len() > needs.layers.len() {
         return Err(PlanError::TooManyDevices { layers: needs.layers.len(), devices: devices.len() });
     }
+    let needs = &needs.within(devices);
     let least = context.unwrap_or(USEFUL_CONTEXT.min(needs.context));
     let least_pages = least.div_ceil(PAGE_TOKENS);
     let stages = fastest(needs, devices, split, least_pages).ok_or_else(|| {
@@ -177,7 +219,7 @@ pub(crate) fn plan(
     Ok(Plan {
         stages,
         context,
-        limits: Limits { rows: rows.clamp(DECODE_ROWS, pages * PAGE_TOKENS), pages, slots: SLOTS },
+        limits: Limits { rows: rows.clamp(DECODE_ROWS, pages * PAGE_TOKENS), pages, slots: needs.slots },
     })
 }
 
@@ -224,7 +266,8 @@ mod tests {
     /// 32 layers of a quarter GiB, whose KV takes one GiB for 8,192 tokens.
     fn needs() -> Needs {
         Needs {
-            layers: vec![(GIB / 4, 4096); 32],
+            layers: vec![LayerNeeds { weights: GIB / 4, streamed: GIB / 4, kv: 4096, state: 0 }; 32],
+            slots: SLOTS,
             embedding: 0,
             head: 0,
             tied: false,
@@ -263,6 +306,15 @@ mod tests {
         let context =
             |gibibytes| plan(&needs(), &[device(gibibytes, 1e11)], Split::Auto, None).unwrap().context;
         assert_eq!([context(9), context(11), context(99)], [8192, 24_576, 65_536]);
+    }
+
+    #[test]
+    fn recurrent_state_limits_the_slots_on_a_small_device() {
+        let mut hybrid = needs();
+        hybrid.layers.iter_mut().for_each(|layer| layer.state = GIB / 256);
+        let slots =
+            |gibibytes| plan(&hybrid, &[device(gibibytes, 1e11)], Split::Auto, None).unwrap().limits.slots;
+        assert_eq!([slots(10), slots(25), slots(80)], [3, 8, SLOTS]);
     }
 
     #[test]

@@ -35,6 +35,13 @@ impl PageTables {
             )?;
             self.extend(sequence)?;
         }
+        let mut written: Vec<_> = (step.sequences.iter())
+            .flat_map(|sequence| {
+                &self.tables[sequence.slot as usize][sequence.start as usize / PAGE_TOKENS..]
+            })
+            .collect();
+        written.sort_unstable();
+        require(written.array_windows().all(|[a, b]| a != b), "it writes to a page twice")?;
         Ok(Batch { step, tables: &self.tables })
     }
 

@@ -1,6 +1,8 @@
 //! A stage's forward pass, as data: a list of fused operations over numbered weights and buffers.
 
-use tandem_model::{Rope, Tensor};
+use std::ops::Range;
+
+use tandem_model::{Delta, Rope, Tensor};
 
 /// A loaded matrix. Backends number them from zero, in the order of loading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,17 +23,24 @@ pub struct Operand(pub(crate) usize);
 /// The tensors that make up one matrix. They have equal columns, and any formats.
 #[derive(Clone, Copy, Debug)]
 pub enum Parts<'a> {
-    /// Up to three, one below the other. All but the last have a multiple of 16 rows.
+    /// Up to four, one below the other. All but the last have a multiple of [`Parts::ALIGNMENT`] rows.
     Stacked(&'a [Tensor]),
     /// The gate and up projections of SwiGLU, of equal shape, for [`Op::Gate`].
     Gated(&'a [Tensor; 2]),
+    /// One tensor for each expert, all of one shape and format, with a multiple of 32 rows.
+    Experts(&'a [Tensor]),
+    /// Likewise each expert's gate and up. The gates' format may differ from the ups'.
+    GatedExperts(&'a [[Tensor; 2]]),
 }
 
 impl<'a> Parts<'a> {
+    pub const ALIGNMENT: usize = 16;
+
     pub fn tensors(self) -> &'a [Tensor] {
         match self {
-            Self::Stacked(tensors) => tensors,
+            Self::Stacked(tensors) | Self::Experts(tensors) => tensors,
             Self::Gated(tensors) => tensors,
+            Self::GatedExperts(pairs) => pairs.as_flattened(),
         }
     }
 }
@@ -59,24 +68,103 @@ impl Heads {
 }
 
 /// Norms and turns queries and keys, adds keys and values to this operation's own f16 cache, and attends
-/// causally with the scale `1 / sqrt(size)`.
+/// causally.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attend {
     /// Names the cache in verdicts.
     pub name: String,
-    /// Each row holds all query heads, then the key heads, then the value heads.
+    /// Each row holds all query heads, then the key heads, then the value heads, and then the gates.
     pub qkv: Buffer,
     pub heads: Heads,
     /// For each query head and each key head, before rope.
     pub norms: Option<[Norm; 2]>,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// Each result is multiplied by the sigmoid of its gate.
+    pub gated: bool,
     pub output: Operand,
+}
+
+/// Gated DeltaNet. It keeps an f32 state for each slot, which a row at position 0 starts afresh.
+///
+/// Queries, keys and values go through the causal convolution and SiLU; queries and keys are then scaled to
+/// unit length, and queries by `1 / sqrt(128)` more. For each value head, with its key head's `q` and `k`:
+///
+/// ```text
+/// state *= exp(rate * softplus(alpha + bias))
+/// state += outer(k, sigmoid(beta) * (v - k · state))
+/// output = norm(q · state) * silu(gate)
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Recur {
+    /// Names the state in verdicts.
+    pub name: String,
+    /// Each row holds queries, keys, values, and then what [`Recur::columns`] locates.
+    pub input: Buffer,
+    pub heads: Delta,
+    /// For each channel, its taps from the oldest position to the row's own.
+    pub convolution: Vector,
+    pub rate: Vector,
+    pub bias: Vector,
+    pub norm: Norm,
+    pub output: Operand,
+}
+
+impl Recur {
+    /// Where a row's gates, alphas and betas start, and where it ends.
+    pub fn columns(heads: Delta) -> [usize; 4] {
+        let alphas = heads.channels() + heads.value_heads * Delta::HEAD_DIM;
+        let betas = alphas + heads.value_heads.next_multiple_of(Parts::ALIGNMENT);
+        [heads.channels(), alphas, betas, betas + heads.value_heads]
+    }
+}
+
+/// Adds to each row the weighted results of its choices of SwiGLU experts, which all read `norm(residual)`.
+///
+/// A row's first `used` choices are the experts with the largest logits, largest first and the lower index
+/// first among equals; their weights are the softmax of those logits. If the router has a logit at
+/// [`Mixture::shared_logit`], one more choice is the shared expert, weighted by its sigmoid.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mixture {
+    pub residual: Buffer,
+    pub norm: Norm,
+    pub router: Matrix,
+    /// Routed experts: at most 1,024, of which at most 16 are used. The shared expert is number `count`.
+    pub count: usize,
+    pub used: usize,
+    /// One set, or two if the shared expert differs from the others in width or format.
+    pub sets: Vec<ExpertSet>,
+}
+
+impl Mixture {
+    pub fn shared_logit(&self) -> usize {
+        self.count.next_multiple_of(Parts::ALIGNMENT)
+    }
+
+    pub fn choices(&self) -> usize {
+        self.sets.last().map_or(0, |set| set.choices.end)
+    }
+}
+
+/// Experts of one shape and format.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExpertSet {
+    /// From [`Parts::GatedExperts`].
+    pub gate_up: Matrix,
+    /// From [`Parts::Experts`].
+    pub down: Matrix,
+    /// The experts that those hold.
+    pub experts: Range<usize>,
+    /// Which of a row's choices fall among them.
+    pub choices: Range<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
-    /// `output = table[token]`. The table is one tensor, and may also be the matrix of [`Op::Sample`].
+    /// `output = table[token] * scale`. The table is one tensor, and may also be the matrix of [`Op::Sample`].
     Embed {
         table: Matrix,
+        scale: f32,
         output: Buffer,
     },
     /// `output = matrix · norm(input) + bias`
@@ -95,6 +183,8 @@ pub enum Op {
         output: Operand,
     },
     Attend(Attend),
+    Recur(Recur),
+    Mixture(Mixture),
     /// `residual += matrix · input`
     Accumulate {
         input: Operand,

@@ -13,8 +13,8 @@ mod spec;
 mod tensor;
 
 pub use error::{Error, Result};
-pub use format::Format;
+pub use format::{Format, lookup};
 pub use model::{Model, Source};
 pub use rope::Rope;
-pub use spec::{Attention, FeedForward, Layer, Mixer, ModelSpec, Weight};
+pub use spec::{Attention, Delta, Experts, FeedForward, Layer, Mixer, ModelSpec, Weight};
 pub use tensor::Tensor;

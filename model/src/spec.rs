@@ -21,23 +21,30 @@ pub struct ModelSpec {
     pub context: usize,
     pub norm_epsilon: f32,
     pub rope: Rope,
+    /// Multiplies the embedding.
+    pub embedding_scale: f32,
+    /// Multiplies what each block adds to the residual.
+    pub residual_scale: f32,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
     /// The output head is the embedding table.
     pub tied: bool,
     pub layers: Vec<Layer>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layer {
     pub mixer: Mixer,
     pub feed_forward: FeedForward,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Mixer {
     Attention(Attention),
+    Delta(Delta),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
@@ -46,12 +53,60 @@ pub struct Attention {
     pub bias: bool,
     /// Queries and keys are normalised per head.
     pub head_norms: bool,
+    /// The result is multiplied by the sigmoid of a fourth projection.
+    pub gated: bool,
+    /// Multiplies the scores.
+    pub scale: f32,
 }
 
+/// Gated DeltaNet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Delta {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// Value heads are in GGUF's order, which goes through the key heads again and again. Restoring the
+    /// checkpoint's order would cut through the blocks of the output matrix.
+    pub tiled: bool,
+}
+
+impl Delta {
+    /// Of keys and of values.
+    pub const HEAD_DIM: usize = 128;
+    /// The positions that the convolution covers.
+    pub const TAPS: usize = 4;
+
+    /// Queries, keys and values together.
+    pub fn channels(&self) -> usize {
+        (2 * self.key_heads + self.value_heads) * Self::HEAD_DIM
+    }
+
+    pub fn key_head(&self, value_head: usize) -> usize {
+        if self.tiled {
+            value_head % self.key_heads
+        } else {
+            value_head / (self.value_heads / self.key_heads)
+        }
+    }
+}
+
+/// SwiGLU experts. A row takes those with the largest router logits, weighted by the softmax over just these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Experts {
+    pub count: usize,
+    pub used: usize,
+    /// A multiple of 32, as is the hidden size.
+    pub width: usize,
+    /// The width of one more expert, which every row takes, weighted by the sigmoid of its own logit.
+    pub shared_width: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FeedForward {
     /// SwiGLU.
-    Dense { width: usize },
+    Dense {
+        width: usize,
+    },
+    Experts(Experts),
 }
 
 /// A tensor that the spec calls for. A vector has one row.
@@ -129,39 +184,117 @@ impl Layer {
     /// What one token adds to this layer's cache: for each head, f16 keys and values, padded to a
     /// multiple of 64, and their checksums.
     pub fn kv_bytes(&self) -> usize {
-        let Mixer::Attention(attention) = self.mixer;
-        attention.kv_heads * (4 * attention.head_dim.next_multiple_of(64) + 8)
+        match self.mixer {
+            Mixer::Attention(attention) => {
+                attention.kv_heads * (4 * attention.head_dim.next_multiple_of(64) + 8)
+            }
+            Mixer::Delta(_) => 0,
+        }
+    }
+
+    /// A bound on what one sequence keeps in this layer, however long it is.
+    pub fn state_bytes(&self) -> usize {
+        match self.mixer {
+            Mixer::Attention(_) => 0,
+            Mixer::Delta(delta) => {
+                4 * (delta.value_heads * Delta::HEAD_DIM.pow(2) + 2 * Delta::TAPS * delta.channels())
+            }
+        }
     }
 
     /// A bound on the values that one row has in scratch on its way through this layer.
     pub fn activations(&self, hidden: usize) -> usize {
-        let Mixer::Attention(Attention { heads, kv_heads, head_dim, .. }) = self.mixer;
-        let FeedForward::Dense { width } = self.feed_forward;
-        3 * hidden + (3 * heads + 2 * kv_heads) * head_dim + 2 * width
+        let mixer = match self.mixer {
+            Mixer::Attention(Attention { heads, kv_heads, head_dim, .. }) => {
+                (4 * heads + 2 * kv_heads) * head_dim
+            }
+            Mixer::Delta(delta) => 4 * delta.channels(),
+        };
+        let feed_forward = match self.feed_forward {
+            FeedForward::Dense { width } => 2 * width,
+            FeedForward::Experts(Experts { count, used, width, shared_width }) => {
+                count + (used + 2) * (2 * hidden + 2 * width) + 2 * shared_width.unwrap_or(0)
+            }
+        };
+        3 * hidden + mixer + feed_forward
     }
 
     fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {
-        let Mixer::Attention(Attention { heads, kv_heads, head_dim, bias, head_norms }) = self.mixer;
-        let FeedForward::Dense { width } = self.feed_forward;
-        let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
-        let mut parts = vec![
-            ("attn_norm.weight", 1, hidden),
-            ("attn_q.weight", queries, hidden),
-            ("attn_k.weight", keys, hidden),
-            ("attn_v.weight", keys, hidden),
-            ("attn_output.weight", hidden, queries),
-            ("ffn_norm.weight", 1, hidden),
-            ("ffn_gate.weight", width, hidden),
-            ("ffn_up.weight", width, hidden),
-            ("ffn_down.weight", hidden, width),
-        ];
-        if bias {
-            parts.extend([("attn_q.bias", 1, queries), ("attn_k.bias", 1, keys), ("attn_v.bias", 1, keys)]);
+        let norms = [("attn_norm.weight", 1, hidden), ("ffn_norm.weight", 1, hidden)];
+        let parts = norms.into_iter().chain(self.mixer.parts(hidden)).chain(self.feed_forward.parts(hidden));
+        parts
+            .map(|(part, rows, columns)| Weight { name: Self::tensor_name(index, part), rows, columns })
+            .collect()
+    }
+}
+
+/// A tensor's name within its layer, its rows and its columns.
+type Part = (&'static str, usize, usize);
+
+impl Mixer {
+    fn parts(self, hidden: usize) -> Vec<Part> {
+        match self {
+            Self::Attention(Attention { heads, kv_heads, head_dim, bias, head_norms, gated, .. }) => {
+                let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
+                let parts = [
+                    (true, ("attn_q.weight", queries, hidden)),
+                    (true, ("attn_k.weight", keys, hidden)),
+                    (true, ("attn_v.weight", keys, hidden)),
+                    (true, ("attn_output.weight", hidden, queries)),
+                    (gated, ("attn_gate.weight", queries, hidden)),
+                    (bias, ("attn_q.bias", 1, queries)),
+                    (bias, ("attn_k.bias", 1, keys)),
+                    (bias, ("attn_v.bias", 1, keys)),
+                    (head_norms, ("attn_q_norm.weight", 1, head_dim)),
+                    (head_norms, ("attn_k_norm.weight", 1, head_dim)),
+                ];
+                parts.into_iter().filter_map(|(present, part)| present.then_some(part)).collect()
+            }
+            Self::Delta(delta) => {
+                let (heads, values) = (delta.value_heads, delta.value_heads * Delta::HEAD_DIM);
+                vec![
+                    ("attn_qkv.weight", delta.channels(), hidden),
+                    ("attn_gate.weight", values, hidden),
+                    ("ssm_alpha.weight", heads, hidden),
+                    ("ssm_beta.weight", heads, hidden),
+                    ("ssm_conv1d.weight", delta.channels(), Delta::TAPS),
+                    ("ssm_a", 1, heads),
+                    ("ssm_dt.bias", 1, heads),
+                    ("ssm_norm.weight", 1, Delta::HEAD_DIM),
+                    ("ssm_out.weight", hidden, values),
+                ]
+            }
         }
-        if head_norms {
-            parts.extend([("attn_q_norm.weight", 1, head_dim), ("attn_k_norm.weight", 1, head_dim)]);
+    }
+}
+
+impl FeedForward {
+    /// The experts' matrices are stacked, one below the other.
+    fn parts(self, hidden: usize) -> Vec<Part> {
+        let swiglu = |[gate, up, down]: [&'static str; 3], count: usize, width: usize| {
+            vec![(gate, count * width, hidden), (up, count * width, hidden), (down, count * hidden, width)]
+        };
+        match self {
+            Self::Dense { width } => {
+                swiglu(["ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"], 1, width)
+            }
+            Self::Experts(Experts { count, width, shared_width, .. }) => {
+                let mut parts = swiglu(
+                    ["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"],
+                    count,
+                    width,
+                );
+                parts.push(("ffn_gate_inp.weight", count, hidden));
+                if let Some(width) = shared_width {
+                    parts.extend(swiglu(
+                        ["ffn_gate_shexp.weight", "ffn_up_shexp.weight", "ffn_down_shexp.weight"],
+                        1,
+                        width,
+                    ));
+                    parts.push(("ffn_gate_inp_shexp.weight", 1, hidden));
+                }
+                parts
+            }
         }
-        let weight = |(part, rows, columns)| Weight { name: Self::tensor_name(index, part), rows, columns };
-        parts.into_iter().map(weight).collect()
     }
 }

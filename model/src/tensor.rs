@@ -46,6 +46,27 @@ impl Tensor {
         &self.bytes[row * size..][..size]
     }
 
+    /// `count` tensors of equally many rows, which share these bytes.
+    pub fn split_rows(&self, count: usize) -> impl Iterator<Item = Self> {
+        let (rows, size) = (self.rows / count, self.bytes.len() / count);
+        (0..count).map(move |index| Self {
+            rows,
+            bytes: self.bytes.slice(index * size..(index + 1) * size),
+            ..*self
+        })
+    }
+
+    /// With rows of zeros added, up to a multiple of `rows`. Zero bytes are zeros in every format.
+    pub fn padded(self, rows: usize) -> Self {
+        let rows = self.rows.next_multiple_of(rows);
+        if rows == self.rows {
+            return self;
+        }
+        let mut bytes = self.bytes.to_vec();
+        bytes.resize(self.bytes.len() / self.rows * rows, 0);
+        Self { rows, bytes: bytes.into(), ..self }
+    }
+
     /// Every value, row by row.
     pub fn decode(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.columns];

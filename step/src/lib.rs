@@ -100,6 +100,8 @@ pub enum Fault {
     Weights(String),
     #[error("the KV cache {0} does not match its checksums")]
     Cache(String),
+    #[error("the recurrent state {0} does not match its checksums")]
+    State(String),
     #[error("the model computed a value that is not finite")]
     NotFinite,
 }

@@ -1,9 +1,15 @@
 //! The forward pass: the one place where a model's layers become a backend's operations.
+//!
+//! The residual is kept divided by the model's `residual_scale`, so that blocks add to it unscaled. Only norms
+//! read it, and to them that changes nothing but the epsilon.
 
 use std::ops::Range;
 
-use tandem_kernels::{Attend, Backend, Buffer, Heads, Matrix, Norm, Op, Operand, Parts, Program, Vector};
-use tandem_model::{Attention, FeedForward, Layer, Mixer, ModelSpec, Tensor};
+use tandem_kernels::{
+    Attend, Backend, Buffer, ExpertSet, Heads, Matrix, Mixture, Norm, Op, Operand, Parts, Program, Recur,
+    Vector,
+};
+use tandem_model::{Attention, Delta, Experts, FeedForward, Layer, Mixer, ModelSpec, Tensor};
 
 use crate::Result;
 
@@ -22,20 +28,26 @@ pub fn build_program(
 
     let table = (layers.start == 0).then(|| pass.matrix(&[ModelSpec::EMBEDDING.into()])).transpose()?;
     match table {
-        Some(table) => pass.program.ops.push(Op::Embed { table, output: residual }),
+        Some(table) => pass.program.ops.push(Op::Embed {
+            table,
+            scale: spec.embedding_scale / spec.residual_scale,
+            output: residual,
+        }),
         None => pass.program.input = Some(residual),
     }
     for index in layers.clone() {
         let name = |part: &str| Layer::tensor_name(index, part);
         match spec.layers[index].mixer {
             Mixer::Attention(attention) => pass.attention(&name, attention)?,
+            Mixer::Delta(heads) => pass.delta(&name, heads)?,
         }
         match spec.layers[index].feed_forward {
             FeedForward::Dense { width } => pass.dense(&name, width)?,
+            FeedForward::Experts(experts) => pass.experts(&name, experts)?,
         }
     }
     if layers.end == spec.layers.len() {
-        let norm = pass.norm(ModelSpec::HEAD_NORM)?;
+        let norm = pass.residual_norm(ModelSpec::HEAD_NORM, spec.logit_scale)?;
         let matrix = table.filter(|_| spec.tied).map_or_else(|| pass.matrix(&[spec.head().into()]), Ok)?;
         pass.program.ops.push(Op::Sample { input: residual, norm, matrix });
     } else {
@@ -79,22 +91,39 @@ impl Pass<'_> {
     }
 
     fn matrix(&mut self, names: &[String]) -> Result<Matrix> {
-        let tensors = self.tensors(names)?;
+        let mut tensors = self.tensors(names)?;
+        for tensor in tensors.iter_mut().rev().skip(1) {
+            *tensor = tensor.clone().padded(Parts::ALIGNMENT);
+        }
         Ok(self.backend.load_matrix(&names.join(" + "), Parts::Stacked(&tensors))?)
     }
 
-    fn gated(&mut self, names: [String; 2]) -> Result<Matrix> {
-        let tensors = [(self.fetch)(&names[0])?, (self.fetch)(&names[1])?];
-        Ok(self.backend.load_matrix(&names.join(" + "), Parts::Gated(&tensors))?)
+    fn vector(&mut self, names: &[String]) -> Result<Vector> {
+        self.scaled_vector(names, 1.0)
     }
 
-    fn vector(&mut self, names: &[String]) -> Result<Vector> {
-        let values: Vec<f32> = self.tensors(names)?.iter().flat_map(Tensor::decode).collect();
+    fn scaled_vector(&mut self, names: &[String], scale: f32) -> Result<Vector> {
+        let values: Vec<f32> =
+            self.tensors(names)?.iter().flat_map(Tensor::decode).map(|value| value * scale).collect();
         Ok(self.backend.load_vector(&names.join(" + "), &values)?)
     }
 
-    fn norm(&mut self, name: &str) -> Result<Norm> {
-        Ok(Norm { weight: self.vector(&[name.into()])?, epsilon: self.spec.norm_epsilon })
+    fn head_norm(&mut self, name: String) -> Result<Norm> {
+        Ok(Norm { weight: self.vector(&[name])?, epsilon: self.spec.norm_epsilon })
+    }
+
+    fn residual_norm(&mut self, name: &str, scale: f32) -> Result<Norm> {
+        let epsilon = self.spec.norm_epsilon / self.spec.residual_scale.powi(2);
+        Ok(Norm { weight: self.scaled_vector(&[name.into()], scale)?, epsilon })
+    }
+
+    /// A mixer's input: the normed residual through all of `parts`.
+    fn project(&mut self, name: Names, parts: &[&str], bias: Option<Vector>, width: usize) -> Result<Buffer> {
+        let (output, norm) = (self.buffer(width), self.residual_norm(&name("attn_norm.weight"), 1.0)?);
+        let matrix =
+            self.matrix(&parts.iter().map(|part| name(&format!("{part}.weight"))).collect::<Vec<_>>())?;
+        self.program.ops.push(Op::Project { input: self.residual, norm, matrix, bias, output });
+        Ok(output)
     }
 
     fn accumulate(&mut self, input: Operand, name: String) -> Result<()> {
@@ -104,32 +133,109 @@ impl Pass<'_> {
     }
 
     fn attention(&mut self, name: Names, attention: Attention) -> Result<()> {
-        let heads = Heads { queries: attention.heads, kv: attention.kv_heads, size: attention.head_dim };
-        let qkv = self.buffer((heads.queries + 2 * heads.kv) * heads.size);
-        let output = self.operand(heads.queries * heads.size);
-        let norm = self.norm(&name("attn_norm.weight"))?;
-        let matrix = self.matrix(&["attn_q.weight", "attn_k.weight", "attn_v.weight"].map(name))?;
-        let bias =
-            attention.bias.then(|| self.vector(&["attn_q.bias", "attn_k.bias", "attn_v.bias"].map(name)));
-        let norms = match attention.head_norms {
-            true => Some([self.norm(&name("attn_q_norm.weight"))?, self.norm(&name("attn_k_norm.weight"))?]),
+        let Attention { heads: queries, kv_heads: kv, head_dim: size, bias, head_norms, gated, scale } =
+            attention;
+        let bias = bias
+            .then(|| self.vector(&["attn_q.bias", "attn_k.bias", "attn_v.bias"].map(name)))
+            .transpose()?;
+        let parts = &["attn_q", "attn_k", "attn_v", "attn_gate"][..3 + usize::from(gated)];
+        let qkv = self.project(name, parts, bias, ((1 + usize::from(gated)) * queries + 2 * kv) * size)?;
+        let norms = match head_norms {
+            true => Some([
+                self.head_norm(name("attn_q_norm.weight"))?,
+                self.head_norm(name("attn_k_norm.weight"))?,
+            ]),
             false => None,
         };
-        self.program.ops.push(Op::Project {
-            input: self.residual,
-            norm,
-            matrix,
-            bias: bias.transpose()?,
-            output: qkv,
-        });
-        self.program.ops.push(Op::Attend(Attend { name: name("attn"), qkv, heads, norms, output }));
+        let (heads, output) = (Heads { queries, kv, size }, self.operand(queries * size));
+        self.program.ops.push(Op::Attend(Attend {
+            name: name("attn"),
+            qkv,
+            heads,
+            norms,
+            scale,
+            gated,
+            output,
+        }));
         self.accumulate(output, name("attn_output.weight"))
     }
 
+    fn delta(&mut self, name: Names, heads: Delta) -> Result<()> {
+        let input = self.project(
+            name,
+            &["attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"],
+            None,
+            Recur::columns(heads)[3],
+        )?;
+        let output = self.operand(heads.value_heads * Delta::HEAD_DIM);
+        let [convolution, rate, bias] =
+            ["ssm_conv1d.weight", "ssm_a", "ssm_dt.bias"].map(|part| self.vector(&[name(part)]));
+        let (convolution, rate, bias, norm) =
+            (convolution?, rate?, bias?, self.head_norm(name("ssm_norm.weight"))?);
+        self.program.ops.push(Op::Recur(Recur {
+            name: name("ssm"),
+            input,
+            heads,
+            convolution,
+            rate,
+            bias,
+            norm,
+            output,
+        }));
+        self.accumulate(output, name("ssm_out.weight"))
+    }
+
     fn dense(&mut self, name: Names, width: usize) -> Result<()> {
-        let (output, norm) = (self.operand(width), self.norm(&name("ffn_norm.weight"))?);
-        let matrix = self.gated(["ffn_gate.weight", "ffn_up.weight"].map(name))?;
+        let (output, norm) = (self.operand(width), self.residual_norm(&name("ffn_norm.weight"), 1.0)?);
+        let names = ["ffn_gate.weight", "ffn_up.weight"].map(name);
+        let tensors = [(self.fetch)(&names[0])?, (self.fetch)(&names[1])?];
+        let matrix = self.backend.load_matrix(&names.join(" + "), Parts::Gated(&tensors))?;
         self.program.ops.push(Op::Gate { input: self.residual, norm, matrix, output });
         self.accumulate(output, name("ffn_down.weight"))
+    }
+
+    /// The gate, up and down of each of `count` stacked experts.
+    fn swiglus(&mut self, name: Names, suffix: &str, count: usize) -> Result<Vec<[Tensor; 3]>> {
+        let stacks =
+            self.tensors(&["gate", "up", "down"].map(|part| name(&format!("ffn_{part}_{suffix}.weight"))))?;
+        let experts =
+            stacks[0].split_rows(count).zip(stacks[1].split_rows(count)).zip(stacks[2].split_rows(count));
+        Ok(experts.map(|((gate, up), down)| [gate, up, down]).collect())
+    }
+
+    fn experts(&mut self, name: Names, Experts { count, used, shared_width, .. }: Experts) -> Result<()> {
+        let norm = self.residual_norm(&name("ffn_norm.weight"), 1.0)?;
+        let routers = ["ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight"].map(name);
+        let router = self.matrix(&routers[..1 + usize::from(shared_width.is_some())])?;
+        let mut all = self.swiglus(name, "exps", count)?;
+        if shared_width.is_some() {
+            all.extend(self.swiglus(name, "shexp", 1)?);
+        }
+        let kind = |expert: &[Tensor; 3]| expert.each_ref().map(|tensor| (tensor.format(), tensor.rows()));
+        let mut sets = Vec::<ExpertSet>::new();
+        for (alike, suffix) in all.chunk_by(|a, b| kind(a) == kind(b)).zip(["exps", "shexp"]) {
+            let (pairs, downs): (Vec<_>, Vec<_>) =
+                alike.iter().cloned().map(|[gate, up, down]| ([gate, up], down)).unzip();
+            let (first, first_choice) = sets.last().map_or((0, 0), |set| (set.experts.end, set.choices.end));
+            sets.push(ExpertSet {
+                gate_up: self
+                    .backend
+                    .load_matrix(&name(&format!("ffn_gate_up_{suffix}")), Parts::GatedExperts(&pairs))?,
+                down: self
+                    .backend
+                    .load_matrix(&name(&format!("ffn_down_{suffix}")), Parts::Experts(&downs))?,
+                experts: first..first + alike.len(),
+                choices: first_choice..used + first + alike.len() - count,
+            });
+        }
+        self.program.ops.push(Op::Mixture(Mixture {
+            residual: self.residual,
+            norm,
+            router,
+            count,
+            used,
+            sets,
+        }));
+        Ok(())
     }
 }

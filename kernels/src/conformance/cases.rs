@@ -4,6 +4,10 @@ use tandem_model::{Format, Rope};
 use tandem_step::Phase::{Decode, Prefill};
 use tandem_step::{Fault, LAST_SAMPLED, Sampling};
 
+use super::hybrids::hybrid;
+pub use super::hybrids::{
+    flipped_bits_in_hybrids_are_faults, mixes_experts, mixes_experts_of_every_format, recurs_over_slots,
+};
 use super::rig::{Builder, Pair, Rig, Span, VOCAB, assert_close, span};
 use super::{Subject, Target, reference};
 use crate::{Attend, Heads, Matrix, Op, Vector};
@@ -13,7 +17,7 @@ const PAGES: usize = 40;
 const SCORED: Sampling = Sampling { logprobs: Some(5), ..Sampling::GREEDY };
 
 /// A width that the format allows and that is no multiple of a larger tile.
-fn ragged(format: Format) -> usize {
+pub(super) fn ragged(format: Format) -> usize {
     match format.block_values() {
         1 => 301,
         32 => 352,
@@ -30,7 +34,7 @@ pub fn embeds_every_format(subject: &Subject) {
         let build = |b: &mut Builder| {
             let (table, output) =
                 (b.stacked("table", &[(format, VOCAB)], ragged(format)), b.program.buffer(ragged(format)));
-            b.program.ops.push(Op::Embed { table, output });
+            b.program.ops.push(Op::Embed { table, scale: 1.5, output });
             b.program.output = Some(output);
         };
         let mut pair = Pair::new(subject, format!("{format}"), &[], ROWS, PAGES, build);
@@ -63,7 +67,12 @@ pub fn projects_every_format(subject: &Subject) {
         check_projection(subject, &[(format, 203)], ragged(format), ROWS);
     }
     check_projection(subject, &[(Format::Q4_K, 144), (Format::Q4_K, 48), (Format::Q6_K, 45)], 512, ROWS);
-    check_projection(subject, &[(Format::Q5_0, 80), (Format::BF16, 16), (Format::Q8_0, 17)], 96, ROWS);
+    check_projection(
+        subject,
+        &[(Format::Q5_0, 80), (Format::BF16, 16), (Format::Q4_1, 32), (Format::Q8_0, 17)],
+        96,
+        ROWS,
+    );
 }
 
 pub fn multiplies_wide_matrices(subject: &Subject) {
@@ -89,7 +98,7 @@ pub fn gates_and_accumulates_every_format(subject: &Subject) {
     }
 }
 
-/// Attention alone: its result is added to a buffer of zeros through an identity matrix.
+/// Heads with partial rope are gated, as in the models that have them.
 fn attention(
     subject: &Subject,
     heads: Heads,
@@ -99,18 +108,16 @@ fn attention(
     pages: usize,
 ) -> Pair {
     let build = |b: &mut Builder| {
-        let (width, all) = (heads.queries * heads.size, (heads.queries + 2 * heads.kv) * heads.size);
+        let (width, gated) = (heads.queries * heads.size, rotary < heads.size);
         b.program.rope = Rope { magnitude: 1.2, ..Rope::new(10_000.0, rotary) };
-        let (qkv, output, residual) =
-            (b.program.buffer(all), b.program.operand(width), b.program.buffer(width));
-        let zeros = tandem_model::Tensor::new(Format::F16, VOCAB, width, vec![0; 2 * VOCAB * width]).unwrap();
-        let table = b.backend.load_matrix("zeros", crate::Parts::Stacked(&[zeros])).unwrap();
+        let qkv = b.program.buffer((1 + usize::from(gated)) * width + 2 * heads.kv * heads.size);
+        let (output, scale) = (b.program.operand(width), 0.9 / (heads.size as f32).sqrt());
         let norms = normed.then(|| [b.norm("query norm", heads.size), b.norm("key norm", heads.size)]);
-        let matrix = b.identity(width);
-        b.program.ops.push(Op::Embed { table, output: residual });
-        b.program.ops.push(Op::Attend(Attend { name: "cache".into(), qkv, heads, norms, output }));
-        b.program.ops.push(Op::Accumulate { input: output, matrix, residual });
-        (b.program.input, b.program.output) = (Some(qkv), Some(residual));
+        b.alone(
+            qkv,
+            Op::Attend(Attend { name: "cache".into(), qkv, heads, norms, scale, gated, output }),
+            output,
+        );
     };
     Pair::new(subject, format!("{heads:?}"), &[], rows, pages, build)
 }
@@ -209,14 +216,22 @@ fn model(b: &mut Builder) {
     let (residual, qkv) = (b.program.buffer(hidden), b.program.buffer(512));
     let (attended, gated) = (b.program.operand(hidden), b.program.operand(width));
     let table = b.stacked("table", &[(Format::Q6_K, VOCAB)], hidden);
-    b.program.ops.push(Op::Embed { table, output: residual });
+    b.program.ops.push(Op::Embed { table, scale: 1.0, output: residual });
     for format in [Format::Q4_K, Format::BF16] {
         let (norm, bias) = (b.norm("norm", hidden), Some(b.vector("bias", 512, 0.1)));
         let matrix = b.stacked("qkv", &[(format, 256), (format, 128), (Format::Q8_0, 128)], hidden);
         let norms = Some([b.norm("query norm", 64), b.norm("key norm", 64)]);
         let ops = [
             Op::Project { input: residual, norm, matrix, bias, output: qkv },
-            Op::Attend(Attend { name: "cache".into(), qkv, heads, norms, output: attended }),
+            Op::Attend(Attend {
+                name: "cache".into(),
+                qkv,
+                heads,
+                norms,
+                scale: 0.125,
+                gated: false,
+                output: attended,
+            }),
             Op::Accumulate {
                 input: attended,
                 matrix: b.stacked("output", &[(format, hidden)], hidden),
@@ -254,6 +269,11 @@ pub fn runs_a_model_on_its_own_tokens(subject: &Subject) {
 }
 
 pub fn rows_do_not_depend_on_the_batch(subject: &Subject) {
+    check_batches(subject, model);
+    check_batches(subject, hybrid);
+}
+
+fn check_batches(subject: &Subject, model: fn(&mut Builder)) {
     let row = |output: &crate::Output, rows: std::ops::Range<usize>| {
         output.rows[rows.start * 256..rows.end * 256].to_vec()
     };
@@ -283,15 +303,17 @@ pub fn rows_do_not_depend_on_the_batch(subject: &Subject) {
 /// For subjects that differ only in what must not matter, such as their number of threads.
 pub fn give_the_same_bits(subjects: &[Subject]) {
     let outputs = |subject| {
-        let mut rig = Rig::new(subject, 300, PAGES, model);
-        [
-            rig.run(Prefill, &[drawing(SCORED, span(0, 0..277)), span(1, 0..23)]),
-            rig.run(Decode, &[drawing(SCORED, span(0, 277..278))]),
-            rig.run(Decode, &[drawing(SCORED, span(1, 23..30)), drawing(SCORED, span(0, 278..280))]),
-        ]
+        [model, hybrid].map(|model| {
+            let mut rig = Rig::new(subject, 300, PAGES, model);
+            [
+                rig.run(Prefill, &[drawing(SCORED, span(0, 0..277)), span(1, 0..23)]),
+                rig.run(Decode, &[drawing(SCORED, span(0, 277..278))]),
+                rig.run(Decode, &[drawing(SCORED, span(1, 23..30)), drawing(SCORED, span(0, 278..280))]),
+            ]
+        })
     };
     let first = outputs(&subjects[0]);
-    assert!(first.iter().all(|output| output.faults.is_empty()));
+    assert!(first.iter().flatten().all(|output| output.faults.is_empty()));
     assert!(subjects[1..].iter().all(|subject| outputs(subject) == first));
 }
 
@@ -321,6 +343,11 @@ pub fn flipped_bits_are_faults(subject: &Subject) {
 }
 
 pub fn values_that_are_not_finite_are_faults(subject: &Subject) {
+    check_not_finite(subject, model);
+    check_not_finite(subject, hybrid);
+}
+
+fn check_not_finite(subject: &Subject, model: fn(&mut Builder)) {
     let headless = |b: &mut Builder| {
         model(b);
         b.program.ops.remove(0);

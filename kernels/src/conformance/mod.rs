@@ -4,6 +4,7 @@
 //! the largest batch, so that a write past a tile lands in a guard region.
 
 pub(crate) mod cases;
+mod hybrids;
 mod random;
 mod rig;
 
@@ -12,7 +13,7 @@ use crate::{Backend, Matrix, Reference, Vector};
 /// Where [`Backend::corrupt`] flips a bit.
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
-    /// Somewhere in what the first row is computed from.
+    /// Somewhere in what the first row, of the first expert if there are experts, is computed from.
     Matrix(Matrix),
     Vector(Vector),
     /// In the first attention operation's cache, the keys of the page's first token.
@@ -21,6 +22,14 @@ pub enum Target {
     },
     Values {
         page: u32,
+    },
+    /// In the first DeltaNet operation, a head's matrix.
+    State {
+        slot: u32,
+    },
+    /// There, the inputs that the convolution keeps.
+    History {
+        slot: u32,
     },
 }
 
@@ -40,7 +49,8 @@ macro_rules! suite {
             crate::conformance::suite!(@cases $subject; embeds_every_format projects_every_format
                 gates_and_accumulates_every_format multiplies_wide_matrices attends_over_pages attends_at_depth
                 samples_like_the_reference runs_a_model_on_its_own_tokens rows_do_not_depend_on_the_batch
-                flipped_bits_are_faults values_that_are_not_finite_are_faults);
+                flipped_bits_are_faults values_that_are_not_finite_are_faults recurs_over_slots
+                mixes_experts mixes_experts_of_every_format flipped_bits_in_hybrids_are_faults);
         }
     };
     (@cases $subject:expr; $($case:ident)*) => {$(
@@ -69,5 +79,6 @@ fn reference() -> Subject {
 #[test]
 fn the_reference_reports_faults() {
     cases::flipped_bits_are_faults(&reference());
+    cases::flipped_bits_in_hybrids_are_faults(&reference());
     cases::values_that_are_not_finite_are_faults(&reference());
 }

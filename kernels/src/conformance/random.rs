@@ -9,13 +9,31 @@ pub fn values(rng: &mut Rng, count: usize) -> Vec<f32> {
     (0..count).map(|_| (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0).collect()
 }
 
-/// Where a block keeps its f16 scales, and their sizes relative to each other.
-fn scales(format: Format) -> &'static [(usize, f32)] {
-    match format {
+/// Gives a block of random bytes its scales, and removes the codes that its format forbids.
+fn set_scale(format: Format, block: &mut [u8], scale: f32) {
+    let halves: &[(usize, f32)] = match format {
+        Format::Q2_K => &[(80, 1.0), (82, 1.5)],
+        Format::Q3_K => &[(108, 1.0)],
         Format::Q4_K => &[(0, 1.0), (2, 7.5)],
         Format::Q5_K => &[(0, 1.0), (2, 15.5)],
         Format::Q6_K => &[(208, 1.0)],
+        Format::Q4_1 => &[(0, 1.0), (2, -7.3)],
+        Format::Q5_1 => &[(0, 1.0), (2, -15.1)],
+        Format::MXFP4 | Format::NVFP4 | Format::FP8 => &[],
         _ => &[(0, 1.0)],
+    };
+    for &(at, share) in halves {
+        block[at..at + 2].copy_from_slice(&f16::from_f32(scale * share).to_le_bytes());
+    }
+    match format {
+        Format::MXFP4 => block[0] = (127.0 + scale.abs().log2()).round() as u8,
+        Format::NVFP4 | Format::FP8 => {
+            block[..4].copy_from_slice(&scale.abs().to_le_bytes());
+            let (end, sign) = if format == Format::FP8 { (132, 0x80) } else { (12, 0) };
+            block[4..end].iter_mut().for_each(|byte| *byte = *byte & sign | (*byte & 0x7f).min(0x7e));
+        }
+        Format::INT4_G32 | Format::INT4_G128 => block[2] %= 17,
+        _ => (),
     }
 }
 
@@ -42,15 +60,14 @@ fn blocks(rng: &mut Rng, format: Format, rows: usize, columns: usize, scale: f32
     rng.fill(&mut bytes);
     for block in bytes.chunks_mut(format.block_bytes()) {
         let scale = scale * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
-        for &(at, share) in scales(format) {
-            block[at..at + 2].copy_from_slice(&f16::from_f32(scale * share).to_le_bytes());
-        }
+        set_scale(format, block, scale);
     }
     bytes
 }
 
-pub fn identity(size: usize) -> Tensor {
-    let value = |index: usize| if index / size == index % size { f16::ONE } else { f16::ZERO };
-    let bytes: Vec<u8> = (0..size * size).flat_map(|index| value(index).to_le_bytes()).collect();
-    Tensor::new(Format::F16, size, size, bytes).unwrap()
+/// Copies the inputs from `first` on to its outputs.
+pub fn selector(rows: usize, columns: usize, first: usize) -> Tensor {
+    let value = |index: usize| if first + index / columns == index % columns { f16::ONE } else { f16::ZERO };
+    let bytes: Vec<u8> = (0..rows * columns).flat_map(|index| value(index).to_le_bytes()).collect();
+    Tensor::new(Format::F16, rows, columns, bytes).unwrap()
 }

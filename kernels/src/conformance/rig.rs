@@ -7,7 +7,7 @@ use tandem_model::{Format, Rope, Tensor};
 use tandem_step::{Limits, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
 
 use super::{Subject, random, reference};
-use crate::{Backend, Matrix, Norm, Output, PageTables, Parts, Program, Vector};
+use crate::{Backend, Buffer, Matrix, Norm, Op, Operand, Output, PageTables, Parts, Program, Vector};
 
 pub const VOCAB: usize = 1003;
 const SLOTS: usize = 16;
@@ -34,8 +34,19 @@ impl Builder {
         self.backend.load_matrix(name, Parts::Gated(&tensors)).unwrap()
     }
 
-    pub fn identity(&mut self, size: usize) -> Matrix {
-        self.backend.load_matrix("identity", Parts::Stacked(&[random::identity(size)])).unwrap()
+    /// Makes a mixer the whole program: its result is added to a buffer of zeros through an identity matrix.
+    pub fn alone(&mut self, input: Buffer, mixer: Op, output: Operand) {
+        let width = self.program.operands[output.0];
+        let zeros = Tensor::new(Format::F16, VOCAB, width, vec![0; 2 * VOCAB * width]).unwrap();
+        let [table, matrix] = [zeros, random::selector(width, width, 0)]
+            .map(|tensor| self.backend.load_matrix("plain", Parts::Stacked(&[tensor])).unwrap());
+        let residual = self.program.buffer(width);
+        self.program.ops = vec![
+            Op::Embed { table, scale: 1.0, output: residual },
+            mixer,
+            Op::Accumulate { input: output, matrix, residual },
+        ];
+        (self.program.input, self.program.output) = (Some(input), Some(residual));
     }
 
     pub fn vector(&mut self, name: &str, width: usize, mean: f32) -> Vector {
@@ -142,6 +153,8 @@ pub struct Pair {
     rigs: [Rig; 2],
     label: String,
     tolerance: f32,
+    /// Applied to the inputs of each batch.
+    pub change: Box<dyn Fn(&mut [f32])>,
 }
 
 impl Pair {
@@ -159,12 +172,13 @@ impl Pair {
             rigs: [subject, &reference()].map(|subject| Rig::new(subject, rows, pages, &build)),
             label,
             tolerance,
+            change: Box::new(|_| ()),
         }
     }
 
     /// Requires the two to agree. Returns the subject's output first.
     pub fn check(&mut self, phase: Phase, spans: &[Span]) -> [Output; 2] {
-        let [found, wanted] = self.rigs.each_mut().map(|rig| rig.run(phase, spans));
+        let [found, wanted] = self.rigs.each_mut().map(|rig| rig.run_changed(phase, spans, &self.change));
         let rows: usize = spans.iter().map(|span| span.positions.len()).sum();
         let label = format!("{}, {phase:?} of {rows} rows from {}", self.label, spans[0].positions.start);
         assert_close(&found, &wanted, (wanted.rows.len() / rows).max(1), self.tolerance, &label);

@@ -111,6 +111,7 @@ macro_rules! on_format {
                 type $routine = crate::cpu::formats::$name;
                 $body
             })*)*
+            _ => unimplemented!(),
         }
     };
 }

@@ -108,6 +108,7 @@ impl Backend for Cpu {
         let mut kernels = BTreeSet::new();
         for op in self.pass.iter().flat_map(|pass| &pass.program.ops) {
             match op {
+                Op::Recur(_) | Op::Mixture(_) => unimplemented!(),
                 Op::Embed { table, .. } => {
                     kernels.insert(format!("embed {}", self.weights.matrices[table.0].formats[0]));
                 }
@@ -135,6 +136,7 @@ impl Backend for Cpu {
             Target::Vector(vector) => {
                 bytemuck::cast_slice_mut::<_, u8>(&mut self.weights.vectors[vector.0].values)[0] ^= 1;
             }
+            Target::State { .. } | Target::History { .. } => unimplemented!(),
             Target::Keys { page } | Target::Values { page } => {
                 self.pass.as_mut().unwrap().caches[0].corrupt(page, matches!(target, Target::Values { .. }));
             }

@@ -88,7 +88,8 @@ impl Pass {
         let mut caches = caches.iter_mut();
         for op in &program.ops {
             match *op {
-                Op::Embed { table, output } => walk.embed(table, last_sampled, &mut buffers[output.0]),
+                Op::Recur(_) | Op::Mixture(_) => unimplemented!(),
+                Op::Embed { table, output, .. } => walk.embed(table, last_sampled, &mut buffers[output.0]),
                 Op::Project { input, norm, matrix, bias, output } => {
                     walk.stage(&buffers[input.0], Some(norm), matrix, None);
                     let bias = bias.map(|bias| walk.vector(bias));

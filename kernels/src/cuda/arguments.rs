@@ -19,14 +19,16 @@ arguments! {
     Segment { tiles: Address, sums: Address, strips: u32, first_output: u32, first_share: u32, shares: u32 }
     Product {
         segments: [Segment; 3], rows: Address, ledger: Address, normed: Normed, input: Operand, gated: Operand,
-        buffer: Address, bias: Address, buffer_pitch: u32, ending: u32
+        buffer: Address, bias: Address, buffer_pitch: u32, ending: u32, batons: Address, launch: u32, unused: u32
     }
     Normalize { normed: Normed, output: Operand, rows: Address }
     Embed { step: Address, last_sampled: Address, tiles: Address, sums: Address, ledger: Address, output: Address }
     Turns { step: Address, frequencies: Address, turns: Address, pairs: u32, magnitude: f32 }
+    Ahead { start: Address, bytes: u64 }
     Attention {
         step: Address, qkv: Address, turns: Address, query_norm: Address, key_norm: Address, cache: Address,
-        cache_sums: Address, ledger: Address, queries: Address, partials: Address, output: Operand, qkv_pitch: u32,
+        cache_sums: Address, ledger: Address, queries: Address, partials: Address, output: Operand,
+        ahead: [Ahead; 2], qkv_pitch: u32,
         query_epsilon: f32, key_epsilon: f32, unused: u32
     }
     Slice { likeliest: u64, luckiest: u64, total: f32, tempered_total: f32, logits_sum: u32, unused: u32 }

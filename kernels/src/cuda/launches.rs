@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use tandem_step::Phase;
 
-use super::arguments::{self, Ending, Normed, Product, Segment};
+use super::arguments::{self, Ahead, Ending, Normed, Product, Segment};
 use super::driver::Address;
 use super::packing::tile_bytes;
 use super::step::Step;
@@ -62,9 +62,10 @@ impl<'a> Launches<'a> {
         let mut launches = Self { target, weights, workspace, program, shape, all, list: Vec::new() };
         launches.turns();
         let mut caches = workspace.caches.iter();
-        for op in &program.ops {
+        for (index, op) in program.ops.iter().enumerate() {
             match *op {
-                Op::Embed { table, output } => launches.embed(table, output),
+                Op::Recur(_) | Op::Mixture(_) => unimplemented!(),
+                Op::Embed { table, output, .. } => launches.embed(table, output),
                 Op::Project { input, norm, matrix, bias, output } => {
                     let bias = bias.map_or(0, |bias| weights.vectors[bias.0]);
                     launches.normed_product(all, input, norm, matrix, Product { bias, ..into(workspace.buffers[output.0]) });
@@ -73,7 +74,7 @@ impl<'a> Launches<'a> {
                     let gated = workspace.operands[output.0].of(all.phase);
                     launches.normed_product(all, input, norm, matrix, Product { gated, ..Product::default() });
                 }
-                Op::Attend(ref attend) => launches.attend(attend, caches.next().expect("each has a cache")),
+                Op::Attend(ref attend) => launches.attend(attend, caches.next().expect("each has a cache"), &program.ops[index..]),
                 Op::Accumulate { input, matrix, residual } => {
                     let input = workspace.operands[input.0].of(all.phase);
                     launches.product(all, matrix, Ending::Accumulate, Product { input, ..into(workspace.buffers[residual.0]) });
@@ -138,7 +139,7 @@ impl<'a> Launches<'a> {
                 let (kernel, blocks) = self.target.prefill_product(&sweep.formats, matrix.tiles, ending, shares.iter().sum(), extent.rows);
                 (kernel, shares, blocks)
             };
-            let mut product = Product { rows: extent.count, ledger: self.ledger(matrix.entry), ending: ending as u32, ..product };
+            let mut product = Product { rows: extent.count, ledger: self.ledger(matrix.entry), ending: ending as u32, batons: self.workspace.batons, launch: self.list.len() as u32 + 2, ..product };
             for (index, segment) in sweep.segments.iter().enumerate() {
                 let first_share = shares[..index].iter().sum::<usize>() as u32;
                 product.segments[index] = Segment { first_share, shares: shares[index] as u32, ..*segment };
@@ -147,7 +148,22 @@ impl<'a> Launches<'a> {
         }
     }
 
-    fn attend(&mut self, attend: &Attend, cache: &Cache) {
+    /// The first weights that `later` operations read, as many as are worth holding in the L2 cache.
+    fn ahead(&self, later: &[Op]) -> [Ahead; 2] {
+        let mut room = 0 as u64 * 1_000_000;
+        let mut matrices = later.iter().filter_map(|op| match op {
+            Op::Accumulate { matrix, .. } | Op::Gate { matrix, .. } => Some(&self.weights.matrices[matrix.0]),
+            _ => None,
+        });
+        [(); 2].map(|()| {
+            let Segment { tiles, sums, .. } = matrices.next().map(|matrix| matrix.sweeps[0].segments[0]).unwrap_or_default();
+            let bytes = (sums - tiles).min(room);
+            room -= bytes;
+            Ahead { start: tiles, bytes }
+        })
+    }
+
+    fn attend(&mut self, attend: &Attend, cache: &Cache, later: &[Op]) {
         let (workspace, heads, rows) = (self.workspace, attend.heads, self.all.rows);
         let norm = |index: usize| attend.norms.map_or((0, 0.0), |norms| (self.weights.vectors[norms[index].weight.0], norms[index].epsilon));
         let ((query_norm, query_epsilon), (key_norm, key_epsilon)) = (norm(0), norm(1));
@@ -164,6 +180,7 @@ impl<'a> Launches<'a> {
             queries: workspace.queries,
             partials: workspace.partials,
             output: workspace.operands[attend.output.0].of(self.all.phase),
+            ahead: self.ahead(later),
             qkv_pitch: qkv.pitch as u32,
             query_epsilon,
             key_epsilon,

@@ -235,6 +235,7 @@ impl Backend for Cuda {
         self.gpu.flip_bit(match target {
             Target::Matrix(matrix) => self.weights.matrices[matrix.0].sweeps[0].segments[0].tiles,
             Target::Vector(vector) => self.weights.vectors[vector.0],
+            Target::State { .. } | Target::History { .. } => unimplemented!(),
             Target::Keys { page } => tile(page, 0),
             Target::Values { page } => tile(page, 1),
         });

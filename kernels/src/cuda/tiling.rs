@@ -125,10 +125,10 @@ impl Target {
     /// The kernel, and the blocks that fill the device. `norms` fuses the norm, for one row only.
     pub fn decode_product(&self, formats: &[Format], tiles: usize, rows: usize, norms: bool) -> (Kernel, usize) {
         let slot = slot_bytes(formats);
-        let most_warps = 16;
+        let most_warps = 8;
         let shared = |warps: usize, stages: usize, rows: usize| {
             let row = if rows == 1 { 512 * tiles } else { 16 };
-            (warps * (stages * (slot + 8) + 128 * rows) + row + 4 * tiles).next_multiple_of(16)
+            (warps * (stages * (slot + 8) + 1028) + row + 4 * tiles).next_multiple_of(16)
         };
         // With dependent launch, half of a processor is left for the next kernel.
         let budget = if self.dependent_launch { (self.shared_bytes - BLOCK_OVERHEAD) / 2 } else { self.shared_bytes };
@@ -141,8 +141,8 @@ impl Target {
         let stages = (2..=8).rfind(|&stages| shared(warps, stages, rows) <= room).unwrap_or(2);
         let resident = if self.dependent_launch && rows == 1 { 2 * blocks } else { blocks };
         let kernel = product("decode_product", 32 * warps, formats, tiles).shared(shared(warps, stages, rows));
-        let kernel = kernel.with("ROWS", rows).with("WARPS", warps).with("STAGES", stages).with("NORMS", norms).with("RESIDENT", resident.min(16));
-        (kernel.with("TRIGGER", 0), blocks * self.processors)
+        let kernel = kernel.with("ROWS", rows).with("WARPS", warps).with("STAGES", stages).with("NORMS", norms).with("EARLY", 0).with("RESIDENT", resident.min(16));
+        (kernel, blocks * self.processors)
     }
 
     /// The kernel that finishes soonest on `groups` groups of strips, and its blocks.
@@ -155,14 +155,13 @@ impl Target {
         let jobs = |size: usize| groups * rows.div_ceil(size);
         // Decoding the weights costs about as much as multiplying 48 rows.
         let time = |size: &usize| jobs(*size).div_ceil(self.processors) * (size + 48);
-        let sizes = [MAX_PREFILL_ROWS, 128, 64].into_iter().filter(|&size| fits(stages, size) && (self.hopper || size <= 128));
+        let sizes = [MAX_PREFILL_ROWS, 128, 64].into_iter().filter(|&size| fits(stages, size));
         let size = sizes.min_by_key(time).unwrap_or(64);
         let slabs = if self.hopper { ((self.shared_bytes - barriers - ring(stages)) / (size * 128)).min(4) } else { 2 };
         let shared = ring(stages) + slabs * size * 128 + barriers;
-        let resident = if self.hopper { 1 } else { self.resident(shared).clamp(1, 2) };
         let kernel = product("prefill_product", if self.hopper { 384 } else { 256 }, formats, tiles).shared(shared);
-        let kernel = kernel.with("ROWS", size).with("STAGES", stages).with("SLABS", slabs).with("RESIDENT", resident);
-        (kernel.with("ENDING", format!("Ending({})", ending as u32)), jobs(size).min(resident * self.processors))
+        let kernel = kernel.with("ROWS", size).with("STAGES", stages).with("SLABS", slabs);
+        (kernel.with("ENDING", format!("Ending({})", ending as u32)), jobs(size).min(self.processors))
     }
 
     pub fn attention(&self, heads: Heads, rope_pairs: usize) -> Attention {
@@ -184,10 +183,10 @@ impl Target {
         };
         Attention {
             prefill_heads: kernel("prefill_heads", 256),
-            prefill: kernel("prefill_attention", 32 * warps).shared(prefill_shared).with("WARPS", warps).with("RESIDENT", resident(prefill_shared).min(2)),
+            prefill: kernel("prefill_attention", 32 * warps).shared(prefill_shared).with("WARPS", warps).with("RESIDENT", if self.hopper { resident(prefill_shared) } else { 1 }),
             block_queries: 16 * warps,
             decode: kernel("decode_attention", 256).shared(decode_shared).with("STAGES", stages).with("RESIDENT", resident(decode_shared)),
-            merge: kernel("merge_splits", heads.size / 2),
+            merge: kernel("merge_splits", heads.size / 2).with("MERGE_EARLY", 1),
             splits,
         }
     }

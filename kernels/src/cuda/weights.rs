@@ -58,6 +58,7 @@ impl Weights {
         let sweeps = match parts {
             Parts::Stacked(tensors) => vec![self.stacked(gpu, tensors)?],
             Parts::Gated([gate, up]) if format_of(gate) == format_of(up) => vec![self.gated(gpu, tensors, Ending::Swiglu)?],
+            Parts::Experts(_) | Parts::GatedExperts(_) => unimplemented!(),
             Parts::Gated(_) => vec![self.gated(gpu, &tensors[..1], Ending::Silu)?, self.gated(gpu, &tensors[1..], Ending::Multiply)?],
         };
         let entry = self.open_entry(Entry::default(), Fault::Weights(name.into()));

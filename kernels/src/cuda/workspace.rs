@@ -52,6 +52,7 @@ pub(super) struct Workspace {
     pub slices: Address,
     pub candidates: Address,
     pub last_sampled: Address,
+    pub batons: Address,
     pub entries: Address,
     pub ledger: Address,
 }
@@ -87,6 +88,7 @@ impl Workspace {
             buffers: program.buffers.iter().map(|&width| Rows::new(gpu, limits.rows, width)).collect::<Result<_>>()?,
             normed: vec![None; program.buffers.len()],
             operands: program.operands.iter().map(|&width| Operands::new(gpu, limits.rows, width)).collect::<Result<_>>()?,
+            batons: gpu.zeroed(4 * 256)?,
             last_sampled: gpu.zeroed(4 * limits.slots)?,
             ..Self::default()
         };

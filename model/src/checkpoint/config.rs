@@ -63,12 +63,15 @@ impl Config {
         self.refuse_other_arithmetic()?;
         let family = Family::of_checkpoint(&self.model_type)?;
         let heads = self.num_attention_heads;
+        let head_dim = self.head_dim.unwrap_or(self.hidden_size / heads.max(1));
         let attention = Attention {
             heads,
             kv_heads: self.num_key_value_heads.unwrap_or(heads),
-            head_dim: self.head_dim.unwrap_or(self.hidden_size / heads.max(1)),
+            head_dim,
             bias: tensors.contains_key("blk.0.attn_q.bias"),
             head_norms: family.head_norms,
+            gated: false,
+            scale: (head_dim as f32).sqrt().recip(),
         };
         let layers = ModelSpec::uniform_layers(self.num_hidden_layers, attention, self.intermediate_size)?;
         let (rope, context) = self.rope(attention.head_dim)?;
@@ -82,6 +85,9 @@ impl Config {
             context,
             norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
             rope,
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
             tied: self.tie_word_embeddings == Some(true) && same_head,
             layers,
         })

@@ -1,6 +1,7 @@
 //! How weights are stored, and what the stored bytes mean.
 
 mod blocks;
+pub mod lookup;
 
 use std::fmt;
 
@@ -8,53 +9,66 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-#[allow(non_camel_case_types, reason = "these are the names that users see in file names")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Format {
-    F32,
-    F16,
-    BF16,
-    Q4_0,
-    Q5_0,
-    Q8_0,
-    Q4_K,
-    Q5_K,
-    Q6_K,
-}
-
 struct Layout {
     values: usize,
     fields: &'static [usize],
     decode: fn(&[u8], &mut [f32]),
 }
 
-impl Format {
-    pub const ALL: &[Self] = &[
-        Self::F32,
-        Self::F16,
-        Self::BF16,
-        Self::Q4_0,
-        Self::Q5_0,
-        Self::Q8_0,
-        Self::Q4_K,
-        Self::Q5_K,
-        Self::Q6_K,
-    ];
-
-    const fn layout(self) -> Layout {
-        match self {
-            Self::F32 => Layout { values: 1, fields: &[4], decode: blocks::f32 },
-            Self::F16 => Layout { values: 1, fields: &[2], decode: blocks::f16 },
-            Self::BF16 => Layout { values: 1, fields: &[2], decode: blocks::bf16 },
-            Self::Q4_0 => Layout { values: 32, fields: &[2, 16], decode: blocks::q4_0 },
-            Self::Q5_0 => Layout { values: 32, fields: &[2, 4, 16], decode: blocks::q5_0 },
-            Self::Q8_0 => Layout { values: 32, fields: &[2, 32], decode: blocks::q8_0 },
-            Self::Q4_K => Layout { values: 256, fields: &[16, 128], decode: blocks::q4_k },
-            Self::Q5_K => Layout { values: 256, fields: &[16, 32, 128], decode: blocks::q5_k },
-            Self::Q6_K => Layout { values: 256, fields: &[128, 64, 16, 2], decode: blocks::q6_k },
+/// Declares each format with the values in a block, the sizes of the block's fields, and its decoder.
+macro_rules! formats {
+    ($($(#[$doc:meta])* $name:ident: $values:literal, $fields:expr, $decode:expr;)*) => {
+        #[allow(non_camel_case_types, reason = "these are the names that users see in file names")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Format {
+            $($(#[$doc])* $name,)*
         }
-    }
 
+        impl Format {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            const fn layout(self) -> Layout {
+                match self {
+                    $(Self::$name => Layout { values: $values, fields: &$fields, decode: $decode },)*
+                }
+            }
+        }
+    };
+}
+
+formats! {
+    F32: 1, [4], blocks::f32;
+    F16: 1, [2], blocks::f16;
+    BF16: 1, [2], blocks::bf16;
+    Q4_0: 32, [2, 16], blocks::q4_0;
+    Q5_0: 32, [2, 4, 16], blocks::q5_0;
+    Q8_0: 32, [2, 32], blocks::q8_0;
+    Q4_K: 256, [16, 128], blocks::q4_k;
+    Q5_K: 256, [16, 32, 128], blocks::q5_k;
+    Q6_K: 256, [128, 64, 16, 2], blocks::q6_k;
+    Q4_1: 32, [4, 16], blocks::q4_1;
+    Q5_1: 32, [4, 4, 16], blocks::q5_1;
+    Q2_K: 256, [16, 64, 4], blocks::q2_k;
+    Q3_K: 256, [32, 64, 12, 2], blocks::q3_k;
+    IQ4_NL: 32, [2, 16], lookup::iq4_nl;
+    IQ4_XS: 256, [8, 128], lookup::iq4_xs;
+    IQ3_XXS: 256, [2, 64, 32], lookup::iq3_xxs;
+    IQ3_S: 256, [2, 64, 8, 32, 4], lookup::iq3_s;
+    IQ2_XXS: 256, [2, 64], lookup::iq2_xxs;
+    IQ2_XS: 256, [2, 64, 8], lookup::iq2_xs;
+    IQ2_S: 256, [2, 32, 32, 8, 8], lookup::iq2_s;
+    MXFP4: 32, [1, 16], lookup::mxfp4;
+    /// The tensor's f32 scale, an E4M3 scale for each 16 values, and their codes in GGUF's order. This and
+    /// the formats below are made at load, from files that keep scales apart from codes.
+    NVFP4: 128, [4, 8, 64], lookup::nvfp4;
+    /// An f32 scale, and E4M3 values.
+    FP8: 128, [4, 128], lookup::fp8;
+    /// An f16 scale, a zero point of at most 16, and codes as in Q4_0.
+    INT4_G32: 32, [2, 1, 16], blocks::int4::<19, 32>;
+    INT4_G128: 128, [2, 1, 64], blocks::int4::<67, 128>;
+}
+
+impl Format {
     /// Values in one block. A row is a whole number of blocks.
     pub const fn block_values(self) -> usize {
         self.layout().values

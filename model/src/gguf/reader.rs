@@ -154,7 +154,7 @@ impl Header<'_> {
         let number = self.u32()?;
         let kind = TYPE_NAMES.get(number as usize).filter(|kind| !kind.is_empty());
         let kind = kind.map_or_else(|| format!("number {number}"), |kind| (*kind).into());
-        let format = Format::ALL.iter().find(|format| format.to_string() == kind);
+        let format = Format::ALL.iter().find(|&&format| format < Format::NVFP4 && format.to_string() == kind);
         let format = *format.ok_or_else(|| Format::unknown(&kind, &name, Format::ALL))?;
         Ok(Entry { name, format, rows, columns, offset: self.size()? })
     }

@@ -75,6 +75,8 @@ pub(super) fn describe(metadata: Metadata, mut tensors: Tensors) -> Result<Model
         head_dim,
         bias: tensors.contains_key("blk.0.attn_q.bias"),
         head_norms: family.head_norms,
+        gated: false,
+        scale: (head_dim as f32).sqrt().recip(),
     };
     let count = keys.require("block_count", Value::size)?;
     let layers =
@@ -87,6 +89,9 @@ pub(super) fn describe(metadata: Metadata, mut tensors: Tensors) -> Result<Model
         context,
         norm_epsilon: keys.require("attention.layer_norm_rms_epsilon", Value::float)?,
         rope: rope(&keys, head_dim, context, tensors.remove("rope_freqs.weight"))?,
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
         tied: !tensors.contains_key(ModelSpec::HEAD),
         layers,
     };

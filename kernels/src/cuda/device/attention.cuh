@@ -11,6 +11,12 @@ constexpr int HEAD_SLABS = (HEAD_SIZE + 63) / 64;
 constexpr int TILE_CHUNKS = HEAD_SLABS * PAGE_TOKENS * 8;
 constexpr int KEYS = 0, VALUES = 1;
 
+// Weights that a later kernel starts with.
+struct Ahead {
+    const u8* start;
+    u64 bytes;
+};
+
 struct Attention {
     const Step* step;
     const float* qkv;
@@ -22,6 +28,7 @@ struct Attention {
     u32* queries;     // prefill: f16 pairs by row and head
     float* partials;  // decode: each split's weighted values, then its maximum and its total weight
     Operand output;
+    Ahead ahead[2];
     int qkv_pitch;
     float query_epsilon, key_epsilon;
     int unused;

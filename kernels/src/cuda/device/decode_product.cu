@@ -10,15 +10,43 @@
 #endif
 
 constexpr int ROW_GROUPS = (ROWS + 7) / 8;
+// Strips whose sums are added up at one time.
+constexpr int BATCH = 16 / ROWS;
 
 struct Shared {
     uint4 ring[WARPS][STAGES][SLOT_BYTES / 16];
     uint4 row[ROWS == 1 ? TILES * TILE_COLUMNS / 8 : 1];
-    float2 sums[2][WARPS][ROWS * 8];
+    float2 sums[WARPS][BATCH * ROWS * 8];
 #if HOPPER
     Barrier filled[WARPS][STAGES];
 #endif
     float tile_squares[TILES];
+    u32 balances[WARPS];
+};
+
+// With dependent launch, two kernels share a processor. The later one holds back its first fetches until the
+// earlier has issued its last: sooner, they would only delay it, and now they cover the gap between the two.
+// The earlier never waits for the later, and results do not depend on the timing.
+struct Baton {
+    volatile u32* held = nullptr;
+
+    INLINE Baton(const Product& product) {
+#if DEPENDENT_LAUNCH
+        if (threadIdx.x == 0) {
+            u32 processor;
+            asm("mov.u32 %0, %smid;" : "=r"(processor));
+            held = product.batons + processor % 256;
+            while (*held == product.launch - 1) __nanosleep(100);
+            *held = product.launch;
+        }
+        __syncthreads();
+#endif
+    }
+
+    INLINE void pass() {
+        if (held) *held = 0;
+        held = nullptr;
+    }
 };
 
 // One warp's tiles, in the order in which it multiplies them.
@@ -64,8 +92,6 @@ struct TileStream {
             if (tile >= TILES) tile = own, strip += segment.shares;
         }
         if (!HOPPER) commit_copies();
-        // From here on the next kernel's weights can have the memory bus.
-        if (strip >= segment.strips - TRIGGER * segment.shares) start_next_kernel();
         if (++slot == STAGES) slot = 0, round++;
     }
 };
@@ -83,15 +109,34 @@ INLINE void stage_row(const Product& product, Shared& shared) {
     }
 }
 
+// Returns this lane's part of the tile's checksum.
+template <typename Format>
+INLINE u32 multiply_tile(const uint4* weights, const uint4* const (&inputs)[ROW_GROUPS], int tile, float (&sums)[ROW_GROUPS][4]) {
+    Spans<Format> spans(weights);
+    UNROLL for (int piece = 0; piece < 4; piece++) {
+        uint4 fragments[4];
+        spans.decode(piece, fragments);
+        UNROLL for (int half = 0; half < 2; half++) {
+            UNROLL for (int group = 0; group < ROW_GROUPS; group++) {
+                uint4 input = inputs[group][tile * 32 + piece * 8 + half * 4];
+                mma(sums[group], fragments[2 * half], input.x, input.y);
+                mma(sums[group], fragments[2 * half + 1], input.z, input.w);
+            }
+        }
+    }
+    return tile_sum<Format>(weights);
+}
+
 template <typename Format>
 INLINE void multiply(const Product& product, const Segment& segment, int rows) {
     Shared& shared = shared_memory<Shared>();
     const int own = warp(), first_strip = blockIdx.x - segment.first_share;
-    TileStream<Format> stream(shared, segment, first_strip);
     u32 balance = 0;
     for (int strip = first_strip + threadIdx.x * segment.shares; strip < segment.strips; strip += WARPS * 32 * segment.shares) {
         balance -= segment.sums[strip];
     }
+    Baton baton(product);
+    TileStream<Format> stream(shared, segment, first_strip);
     stage_row(product, shared);
     __syncwarp();
 
@@ -100,53 +145,47 @@ INLINE void multiply(const Product& product, const Segment& segment, int rows) {
         const f16* row = product.input.at<false>(min(int(group * 8 + lane() / 4), rows - 1), 0);
         inputs[group] = (ROWS == 1 ? shared.row : reinterpret_cast<const uint4*>(row)) + lane() % 4;
     }
-    constexpr int ENDINGS = (ROWS * 8 + WARPS * 32 - 1) / (WARPS * 32);
-    int side = 0;
-    for (int strip = first_strip; strip < segment.strips; strip += segment.shares, side ^= 1) {
-        Outputs<false> outputs{product, product.ending, int(segment.first_output + strip * STRIP_ROWS + lane() % 8 * 2)};
-        float2 priors[ENDINGS];
+    // Each thread ends with some of a batch's pairs of sums, which are numbered by strip, row and lane.
+    constexpr int ENDINGS = (BATCH * ROWS * 8 + WARPS * 32 - 1) / (WARPS * 32);
+    auto each_ending = [&](int strip, auto visit) {
         UNROLL for (int i = 0, pair = threadIdx.x; i < ENDINGS; i++, pair += WARPS * 32) {
-            if (pair < rows * 8) priors[i] = outputs.prior(pair / 8);
+            int ending_strip = strip + pair / (ROWS * 8) * segment.shares, row = pair / 8 % ROWS;
+            if (pair >= BATCH * ROWS * 8 || ending_strip >= segment.strips || row >= rows) continue;
+            visit(i, pair, row, Outputs<false>{product, product.ending, segment.first_output + ending_strip * STRIP_ROWS + pair % 8 * 2});
         }
-        float sums[ROW_GROUPS][4] = {};
-        _Pragma("unroll 1") for (int tile = own; tile < TILES; tile += WARPS) {
-            const uint4* weights = stream.next();
-            balance += tile_sum<Format>(weights);
-            UNROLL for (int piece = 0; piece < 4; piece++) {
-                uint4 fragments[4];
-                decode_piece<Format>(weights, piece, fragments);
-                UNROLL for (int half = 0; half < 2; half++) {
-                    UNROLL for (int group = 0; group < ROW_GROUPS; group++) {
-                        uint4 input = inputs[group][tile * 32 + piece * 8 + half * 4];
-                        mma(sums[group], fragments[2 * half], input.x, input.y);
-                        mma(sums[group], fragments[2 * half + 1], input.z, input.w);
-                    }
-                }
+    };
+    for (int strip = first_strip; strip < segment.strips; strip += BATCH * segment.shares) {
+        float2 priors[ENDINGS];
+        each_ending(strip, [&](int i, int, int row, Outputs<false> outputs) { priors[i] = outputs.prior(row); });
+        _Pragma("unroll 1") for (int index = 0; index < BATCH && strip + index * segment.shares < segment.strips; index++) {
+            float sums[ROW_GROUPS][4] = {};
+            _Pragma("unroll 1") for (int tile = own; tile < TILES; tile += WARPS) {
+                balance += multiply_tile<Format>(stream.next(), inputs, tile, sums);
+                stream.refill();
+                if (stream.strip + EARLY * segment.shares >= segment.strips) baton.pass();
             }
-            stream.refill();
-        }
-        UNROLL for (int i = 0; i < 2 * ROW_GROUPS; i++) {
-            int row = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-            if (row < ROWS) shared.sums[side][own][row * 8 + lane() / 4] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
+            if (index == 0 && strip != first_strip) __syncthreads();
+            UNROLL for (int i = 0; i < 2 * ROW_GROUPS; i++) {
+                int row = i / 2 * 8 + lane() % 4 * 2 + i % 2;
+                if (row < ROWS) shared.sums[own][(index * ROWS + row) * 8 + lane() / 4] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
+            }
         }
         __syncthreads();
-        UNROLL for (int i = 0, pair = threadIdx.x; i < ENDINGS; i++, pair += WARPS * 32) {
-            if (pair >= rows * 8) break;
+        each_ending(strip, [&](int i, int pair, int row, Outputs<false> outputs) {
             float2 total = {0, 0};
-            UNROLL for (auto& sums : shared.sums[side]) total = {total.x + sums[pair].x, total.y + sums[pair].y};
-            outputs.write(pair / 8, total, priors[i]);
-        }
+            UNROLL for (auto& sums : shared.sums) total = {total.x + sums[pair].x, total.y + sums[pair].y};
+            outputs.write(row, total, priors[i]);
+        });
     }
     // Each warp's balance is arbitrary, so they are added up here to spare the ledger the atomics.
     balance = across_lanes(balance, Add());
-    u32* balances = reinterpret_cast<u32*>(shared.sums[side]);
-    if (lane() == 0) balances[own] = balance;
+    if (lane() == 0) shared.balances[own] = balance;
     __syncthreads();
-    if (own == 0) settle(product.ledger, lane() < WARPS ? balances[lane()] : 0);
+    if (own == 0) settle(product.ledger, lane() < WARPS ? shared.balances[lane()] : 0);
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) decode_product(const __grid_constant__ Product product) {
     int rows = *product.rows;
     if (rows == 0) return await_inputs();
-    with_segment(product, blockIdx.x, [&](auto format, const Segment& segment) { multiply<decltype(format)>(product, segment, rows); });
+    with_segment(product, blockIdx.x, [&](auto kind, const Segment& segment) { multiply<typename decltype(kind)::Type>(product, segment, rows); });
 }

@@ -91,7 +91,6 @@ INLINE u32 draw_filtered(const Sample& job, const Draw& draw, float floor, float
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) draw_token(const __grid_constant__ Sample job) {
-    start_next_kernel();
     await_inputs();
     if (blockIdx.x >= job.step->draw_count) return;
     const Draw draw = job.step->draws[blockIdx.x];

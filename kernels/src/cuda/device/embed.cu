@@ -13,7 +13,6 @@ struct Embed {
 
 extern "C" __global__ void embed(const __grid_constant__ Embed job) {
     constexpr int TILE_CHUNKS = FORMAT::BYTES * STRIP_ROWS / 16;
-    start_next_kernel();
     await_inputs();
     int row = blockIdx.x;
     if (row >= job.step->rows) return;
@@ -23,7 +22,7 @@ extern "C" __global__ void embed(const __grid_constant__ Embed job) {
 
     for (u32 piece = threadIdx.x; piece < TILES * 16; piece += blockDim.x) {
         Piece pairs;
-        FORMAT::decode({strip + piece / 16 * TILE_CHUNKS, token % STRIP_ROWS, piece / 4 % 4}, piece % 4, pairs);
+        FORMAT(Span{strip + piece / 16 * TILE_CHUNKS, token % STRIP_ROWS, piece / 4 % 4}).decode(piece % 4, pairs);
         float2* output = reinterpret_cast<float2*>(job.output + u64(row) * TILES * TILE_COLUMNS) + piece * 8;
         UNROLL for (int i = 0; i < 8; i++) output[i] = unpack(pairs[i]);
     }

@@ -9,7 +9,6 @@ struct Normalize {
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32) normalize(const __grid_constant__ Normalize job) {
     __shared__ float tile_squares[TILES];
-    start_next_kernel();
     int row = blockIdx.x;
     if (row >= *job.rows) return await_inputs();
     normalize_row<PROMPT, TILES, WARPS>(job.normed, row, tile_squares, [] { await_inputs(); }, [&](int place, uint4 values) {

@@ -2,7 +2,6 @@
 #include "attention.cuh"
 
 extern "C" __global__ void prefill_heads(const __grid_constant__ Attention job) {
-    start_next_kernel();
     int row = blockIdx.x, index = blockIdx.y * (blockDim.x / 32) + warp();
     Sequence sequence = job.step->sequence_of(row);
     int position = position_of(sequence, row);

@@ -110,9 +110,10 @@ INLINE u32 multiply_strip(const Product& product, const uint4* tiles, int first_
     _Pragma("unroll 1") for (int tile = 0; tile < TILES; tile++) {
         await_copies<STAGES - 1>();
         __syncwarp();
+        Spans<Format> spans(slot(tile));
         UNROLL for (int piece = 0; piece < 4; piece++) {
             uint4 fragments[4];
-            decode_piece<Format>(slot(tile), piece, fragments);
+            spans.decode(piece, fragments);
             if (piece == 1) sum += tile_sum<Format>(slot(tile));
             slabs.multiply(product, first_row, tile * 4 + piece, fragments, sums);
         }
@@ -123,7 +124,7 @@ INLINE u32 multiply_strip(const Product& product, const uint4* tiles, int first_
 }
 
 INLINE void write_sums(const Outputs<true> outputs, int first_row, int rows, const float (&sums)[ROWS / 2]) {
-    constexpr int BATCH = HOPPER ? 16 : 4;
+    constexpr int BATCH = 16;
     UNROLL for (int start = 0; start < ROWS / 4; start += BATCH) {
         auto row = [&](int i) -> int { return first_row + (start + i) / 2 * 8 + lane() % 4 * 2 + i % 2; };
         float2 priors[BATCH];
@@ -142,11 +143,12 @@ INLINE void work(const Product& product, Slabs& slabs) {
     each_job(product, [&](int share, int first_row) {
         float sums[ROWS / 2] = {};
         int output = -1;
-        with_segment(product, share, [&](auto format, const Segment& segment) {
+        with_segment(product, share, [&](auto kind, const Segment& segment) {
+            using Format = typename decltype(kind)::Type;
             // A warp with no strip of its own repeats the last, to keep step with the others.
             int strip = (share - segment.first_share) * WARPS + warp(), read = min(strip, segment.strips - 1);
-            const uint4* tiles = segment.tiles + u64(read) * TILES * TILE_CHUNKS<decltype(format)>;
-            balance += multiply_strip<decltype(format)>(product, tiles, first_row, slabs, sums);
+            const uint4* tiles = segment.tiles + u64(read) * TILES * TILE_CHUNKS<Format>;
+            balance += multiply_strip<Format>(product, tiles, first_row, slabs, sums);
             if (lane() == 0) balance -= segment.sums[read];
             if (strip == read) output = segment.first_output + strip * STRIP_ROWS + lane() / 4 * 2;
         });
@@ -155,7 +157,7 @@ INLINE void work(const Product& product, Slabs& slabs) {
     settle(product.ledger, balance);
 }
 
-extern "C" __global__ void __launch_bounds__(HOPPER ? 384 : 256, RESIDENT) prefill_product(const __grid_constant__ Product product) {
+extern "C" __global__ void __launch_bounds__(HOPPER ? 384 : 256, 1) prefill_product(const __grid_constant__ Product product) {
     Slabs slabs{shared_memory<Shared>()};
 #if HOPPER
     if (threadIdx.x < SLABS) {

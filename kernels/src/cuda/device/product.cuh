@@ -32,6 +32,9 @@ struct Product {
     const float* bias;
     int buffer_pitch;
     Ending ending;
+    u32* batons;  // decode: for each processor, the launch that is fetching weights there
+    u32 launch;   // counted from 2 within a step
+    u32 unused;
 };
 
 template <typename Format>
@@ -41,12 +44,12 @@ constexpr int TILE_CHUNKS = Format::BYTES * STRIP_ROWS / 16;
 template <typename Visit>
 INLINE void with_segment(const Product& product, int share, Visit visit) {
 #if SEGMENTS > 2
-    if (share >= product.segments[2].first_share) return visit(FORMAT_2(), product.segments[2]);
+    if (share >= product.segments[2].first_share) return visit(Kind<FORMAT_2>(), product.segments[2]);
 #endif
 #if SEGMENTS > 1
-    if (share >= product.segments[1].first_share) return visit(FORMAT_1(), product.segments[1]);
+    if (share >= product.segments[1].first_share) return visit(Kind<FORMAT_1>(), product.segments[1]);
 #endif
-    visit(FORMAT_0(), product.segments[0]);
+    visit(Kind<FORMAT_0>(), product.segments[0]);
 }
 
 // A lane copies and sums every 32nd chunk of a tile. Calls `visit` with their distances from its first.
@@ -64,14 +67,21 @@ INLINE u32 tile_sum(const uint4* tile) {
     return sum;
 }
 
-// The left operands of the four matrix instructions that cover one piece of every lane's span.
+// This lane's two spans of a tile.
 template <typename Format>
-INLINE void decode_piece(const uint4* tile, int piece, uint4 (&fragments)[4]) {
-    Piece even, odd;
-    Format::decode({tile, lane() / 4 * 2, lane() % 4}, piece, even);
-    Format::decode({tile, lane() / 4 * 2 + 1, lane() % 4}, piece, odd);
-    UNROLL for (int i = 0; i < 4; i++) fragments[i] = {even[2 * i], odd[2 * i], even[2 * i + 1], odd[2 * i + 1]};
-}
+struct Spans {
+    Format even, odd;
+
+    INLINE Spans(const uint4* tile) : even(Span{tile, lane() / 4 * 2, lane() % 4}), odd(Span{tile, lane() / 4 * 2 + 1, lane() % 4}) {}
+
+    // The left operands of the four matrix instructions that cover one piece of every lane's span.
+    INLINE void decode(int piece, uint4 (&fragments)[4]) const {
+        Piece upper, lower;
+        even.decode(piece, upper);
+        odd.decode(piece, lower);
+        UNROLL for (int i = 0; i < 4; i++) fragments[i] = {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]};
+    }
+};
 
 INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 

@@ -2,7 +2,6 @@
 #include "sampling.cuh"
 
 extern "C" __global__ void scan_logits(const __grid_constant__ Sample job) {
-    start_next_kernel();
     await_inputs();
     if (blockIdx.y >= job.step->draw_count) return;
     const Draw draw = job.step->draws[blockIdx.y];

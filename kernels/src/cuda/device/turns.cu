@@ -10,7 +10,6 @@ struct Turns {
 };
 
 extern "C" __global__ void turns(const __grid_constant__ Turns job) {
-    start_next_kernel();
     await_inputs();
     int row = blockIdx.x;
     if (row >= job.step->rows || threadIdx.x >= job.pairs) return;

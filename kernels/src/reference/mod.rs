@@ -1,14 +1,16 @@
 //! The backend that the others are held to. It takes one row at a time, and is meant to be checked by eye.
 
+mod mixers;
+
 use std::collections::HashMap;
 
 use half::f16;
 use tandem_model::Tensor;
-use tandem_step::{Fault, LAST_SAMPLED, Limits, PAGE_TOKENS};
+use tandem_step::{Fault, LAST_SAMPLED, Limits};
 
 use crate::batch::Row;
 use crate::checksum::checksum;
-use crate::{Attend, Backend, Batch, Error, Matrix, Norm, Op, Output, Parts, Program, Result, Vector};
+use crate::{Backend, Batch, Error, Matrix, Mixture, Norm, Op, Output, Parts, Program, Result, Vector};
 
 /// Something stored, with the checksum that it had then.
 struct Checked<T> {
@@ -24,6 +26,8 @@ pub struct Reference {
     program: Option<Program>,
     /// A token's keys, then its values, and their checksum; by operation, page and place in the page.
     cache: HashMap<(usize, u32, usize), (Vec<f16>, u32)>,
+    /// The convolution's last inputs, then each head's matrix, and their checksum; by operation and slot.
+    states: HashMap<(usize, u32), (Vec<f32>, u32)>,
     last_sampled: Vec<u32>,
     output: Output,
 }
@@ -34,6 +38,36 @@ fn tensors_sum(tensors: &[Tensor]) -> u32 {
 
 fn dot(a: &[f32], b: impl IntoIterator<Item = f32>) -> f32 {
     a.iter().zip(b).map(|(&a, b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+/// From a row of gates followed by a row of ups.
+fn swiglu(row: &[f32]) -> Vec<f32> {
+    let (gate, up) = row.split_at(row.len() / 2);
+    gate.iter().zip(up).map(|(&gate, up)| silu(gate) * up).collect()
+}
+
+/// The outputs of all the tensors, for each of `rows`.
+fn multiply(tensors: &[Tensor], rows: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let mut outputs = vec![Vec::new(); rows.len()];
+    for tensor in tensors {
+        let mut weights = vec![0.0; tensor.columns()];
+        for index in 0..tensor.rows() {
+            tensor.format().decode(tensor.row(index), &mut weights);
+            outputs
+                .iter_mut()
+                .zip(rows)
+                .for_each(|(output, row)| output.push(dot(row, weights.iter().copied())));
+        }
+    }
+    outputs
 }
 
 impl Reference {
@@ -66,28 +100,12 @@ impl Reference {
         x.iter().zip(self.vector(norm.weight)).map(|(x, weight)| x * scale * weight).collect()
     }
 
-    /// The outputs of all parts of the matrix, for each of `rows`.
-    fn multiply(&mut self, matrix: Matrix, rows: &[Vec<f32>]) -> Vec<Vec<f32>> {
-        let mut outputs = vec![Vec::new(); rows.len()];
-        for tensor in self.matrix(matrix) {
-            let mut weights = vec![0.0; tensor.columns()];
-            for index in 0..tensor.rows() {
-                tensor.format().decode(tensor.row(index), &mut weights);
-                outputs
-                    .iter_mut()
-                    .zip(rows)
-                    .for_each(|(output, row)| output.push(dot(row, weights.iter().copied())));
-            }
-        }
-        outputs
-    }
-
     fn project(&mut self, norm: Norm, matrix: Matrix, rows: &[Vec<f32>]) -> Vec<Vec<f32>> {
         let normed: Vec<_> = rows.iter().map(|row| self.normed(norm, row)).collect();
-        self.multiply(matrix, &normed)
+        multiply(&self.matrix(matrix), &normed)
     }
 
-    fn embed(&mut self, table: Matrix, batch: &Batch) -> Vec<Vec<f32>> {
+    fn embed(&mut self, table: Matrix, scale: f32, batch: &Batch) -> Vec<Vec<f32>> {
         let table = &self.matrix(table)[0];
         let embed = |row: Row| {
             let token = if row.token == LAST_SAMPLED {
@@ -97,49 +115,34 @@ impl Reference {
             };
             let mut values = vec![0.0; table.columns()];
             table.format().decode(table.row(token as usize), &mut values);
-            values
+            values.iter().map(|value| value * scale).collect()
         };
         batch.rows().map(embed).collect()
     }
 
-    fn attend(&mut self, program: &Program, op: usize, attend: &Attend, row: Row, qkv: &[f32]) -> Vec<f32> {
-        let heads = attend.heads;
-        let mut parts: Vec<Vec<f32>> = qkv.chunks(heads.size).map(<[f32]>::to_vec).collect();
-        for (index, head) in parts[..heads.queries + heads.kv].iter_mut().enumerate() {
-            if let Some([query_norm, key_norm]) = attend.norms {
-                *head = self.normed(if index < heads.queries { query_norm } else { key_norm }, head);
+    fn mix(&mut self, mixture: &Mixture, rows: &mut [Vec<f32>]) {
+        let router = self.matrix(mixture.router);
+        let sets: Vec<_> =
+            mixture.sets.iter().map(|set| (set, self.matrix(set.gate_up), self.matrix(set.down))).collect();
+        for row in rows {
+            let normed = [self.normed(mixture.norm, row)];
+            let logits = &multiply(&router, &normed)[0];
+            let mut order: Vec<usize> = (0..mixture.count).collect();
+            order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            let weight = |&expert: &usize| (logits[expert] - logits[order[0]]).exp();
+            let total: f32 = order[..mixture.used].iter().map(weight).sum();
+            let routed = order[..mixture.used].iter().map(|expert| (*expert, weight(expert) / total));
+            let shared = logits.get(mixture.shared_logit()).map(|&logit| (mixture.count, sigmoid(logit)));
+            for (expert, weight) in routed.chain(shared) {
+                let (set, gate_up, down) =
+                    sets.iter().find(|set| set.0.experts.contains(&expert)).expect("the sets hold all");
+                let index = expert - set.experts.start;
+                let hidden = swiglu(&multiply(&gate_up[2 * index..][..2], &normed)[0]);
+                row.iter_mut()
+                    .zip(&multiply(&down[index..][..1], &[hidden])[0])
+                    .for_each(|(x, y)| *x += weight * y);
             }
-            let pairs = program.rope.frequencies.len();
-            for (i, (cos, sin)) in program.rope.turns(row.position).enumerate() {
-                (head[i], head[i + pairs]) =
-                    (head[i] * cos - head[i + pairs] * sin, head[i + pairs] * cos + head[i] * sin);
-            }
         }
-        let place = |position: usize| (op, row.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-        let entry: Vec<f16> = parts[heads.queries..].concat().into_iter().map(f16::from_f32).collect();
-        let sum = checksum(&entry);
-        self.cache.insert(place(row.position), (entry, sum));
-
-        let entries: Vec<_> =
-            (0..=row.position).filter_map(|position| self.cache.get(&place(position))).collect();
-        let mut output = Vec::new();
-        for (index, query) in parts[..heads.queries].iter().enumerate() {
-            let key = index / heads.group() * heads.size;
-            let value = key + heads.kv * heads.size;
-            let score = |entry: &[f16]| {
-                dot(query, entry[key..].iter().map(|k| k.to_f32())) / (heads.size as f32).sqrt()
-            };
-            let scores: Vec<f32> = entries.iter().map(|(entry, _)| score(entry)).collect();
-            let most = scores.iter().copied().fold(f32::MIN, f32::max);
-            let weights: Vec<f32> = scores.iter().map(|score| (score - most).exp()).collect();
-            let total = dot(&weights, std::iter::repeat(1.0));
-            let mean = |i| dot(&weights, entries.iter().map(|(entry, _)| f16::to_f32(entry[i]))) / total;
-            output.extend((value..value + heads.size).map(mean));
-        }
-        if entries.len() <= row.position || entries.iter().any(|(entry, sum)| checksum(entry) != *sum) {
-            self.report(Fault::Cache(attend.name.clone()));
-        }
-        output
     }
 
     fn run(&mut self, program: &Program, batch: &Batch, input: &[f32]) {
@@ -151,7 +154,7 @@ impl Reference {
         let add = |row: &mut Vec<f32>, other: &[f32]| row.iter_mut().zip(other).for_each(|(x, y)| *x += y);
         for (index, op) in program.ops.iter().enumerate() {
             match *op {
-                Op::Embed { table, output } => buffers[output.0] = self.embed(table, batch),
+                Op::Embed { table, scale, output } => buffers[output.0] = self.embed(table, scale, batch),
                 Op::Project { input, norm, matrix, bias, output } => {
                     buffers[output.0] = self.project(norm, matrix, &buffers[input.0]);
                     if let Some(bias) = bias.map(|bias| self.vector(bias)) {
@@ -159,20 +162,22 @@ impl Reference {
                     }
                 }
                 Op::Gate { input, norm, matrix, output } => {
-                    let swiglu = |row: &Vec<f32>| {
-                        let (gate, up) = row.split_at(row.len() / 2);
-                        gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
-                    };
                     operands[output.0] =
-                        self.project(norm, matrix, &buffers[input.0]).iter().map(swiglu).collect();
+                        self.project(norm, matrix, &buffers[input.0]).iter().map(|row| swiglu(row)).collect();
                 }
                 Op::Attend(ref attend) => {
                     let rows = batch.rows().zip(&buffers[attend.qkv.0]);
                     operands[attend.output.0] =
                         rows.map(|(row, qkv)| self.attend(program, index, attend, row, qkv)).collect();
                 }
+                Op::Recur(ref recur) => {
+                    let rows = batch.rows().zip(&buffers[recur.input.0]);
+                    operands[recur.output.0] =
+                        rows.map(|(row, input)| self.recur(index, recur, row, input)).collect();
+                }
+                Op::Mixture(ref mixture) => self.mix(mixture, &mut buffers[mixture.residual.0]),
                 Op::Accumulate { input, matrix, residual } => {
-                    let products = self.multiply(matrix, &operands[input.0]);
+                    let products = multiply(&self.matrix(matrix), &operands[input.0]);
                     buffers[residual.0]
                         .iter_mut()
                         .zip(products)
@@ -241,6 +246,12 @@ impl Backend for Reference {
             }
             Target::Vector(vector) => {
                 bytemuck::cast_slice_mut::<_, u8>(&mut self.vectors[vector.0].value)[0] ^= 1
+            }
+            Target::State { slot } | Target::History { slot } => {
+                let op = self.program.as_ref().unwrap().ops.iter().position(|op| matches!(op, Op::Recur(_)));
+                let state = &mut self.states.get_mut(&(op.unwrap(), slot)).unwrap().0;
+                let index = if matches!(target, Target::History { .. }) { 0 } else { state.len() - 1 };
+                state[index] = f32::from_bits(state[index].to_bits() ^ 1);
             }
             Target::Keys { page } | Target::Values { page } => {
                 let op = self.program.as_ref().unwrap().ops.iter().position(|op| matches!(op, Op::Attend(_)));
