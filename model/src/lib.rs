@@ -2,12 +2,15 @@
 //!
 //! Tensors go by their GGUF names and keep the checkpoint's row order, whichever file they came from.
 
+mod arrange;
 mod checkpoint;
 mod error;
 mod family;
 mod format;
 pub mod gguf;
+mod limits;
 mod model;
+mod recipe;
 mod rope;
 mod spec;
 mod tensor;

@@ -1,11 +1,14 @@
 //! An opened model: its spec, and tensors that have been checked against it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::error::ensure;
-use crate::{Error, ModelSpec, Result, Tensor, checkpoint, gguf};
+use bytes::Bytes;
+
+use crate::arrange::{arrange, missing};
+use crate::recipe::Recipes;
+use crate::{Error, ModelSpec, Result, Tensor, checkpoint, gguf, limits};
 
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
 
@@ -17,40 +20,42 @@ pub enum Source {
 
 pub struct Model {
     pub(crate) spec: ModelSpec,
-    pub(crate) source: Source,
-    pub(crate) tensors: Tensors,
-    /// Tensors that are stored with rope's pairs adjacent, each with its head size.
-    pub(crate) adjacent_pairs: BTreeMap<String, usize>,
+    source: Source,
+    pub(crate) recipes: Recipes,
+    /// The bytes of the files' tensors, by their names there.
+    stored: BTreeMap<String, Bytes>,
 }
 
 impl Model {
     /// Opens a GGUF file or a Hugging Face folder. Weights are mapped, not read.
     pub fn open(path: &Path) -> Result<Self> {
         let model = if path.is_dir() { checkpoint::open(path) } else { gguf::open(path) };
-        model.and_then(Self::checked).map_err(|error| error.in_file(path))
+        model.map_err(|error| error.in_file(path))
     }
 
-    fn checked(self) -> Result<Self> {
-        self.spec.check()?;
-        let weights = self.spec.weights(0..self.spec.layers.len());
+    /// Checks that `recipes` come to exactly the tensors that `spec` calls for.
+    pub(crate) fn new(
+        spec: ModelSpec,
+        source: Source,
+        mut recipes: Recipes,
+        stored: BTreeMap<String, Bytes>,
+    ) -> Result<Self> {
+        limits::check(&spec)?;
+        arrange(&spec, &mut recipes)?;
+        let weights = spec.weights(0..spec.layers.len());
         for weight in &weights {
-            let (name, tensor) = (&weight.name, self.stored(&weight.name)?);
-            let (found, wanted) = ((tensor.rows(), tensor.columns()), (weight.rows, weight.columns));
-            ensure(found == wanted, || {
-                format!("tensor {name} has the shape {found:?}, but the model's settings call for {wanted:?}")
-            })?;
-            ensure(weight.rows > 1 || tensor.format().block_values() == 1, || {
-                format!("the vector {name} is stored as {}, not as floats", tensor.format())
-            })?;
+            let recipe = recipes.get(&weight.name).ok_or_else(|| missing(&weight.name))?;
+            recipe.check_shape(&weight.name, (weight.rows, weight.columns))?;
         }
         // A tensor that the pass would not use means arithmetic that it would not do.
-        match self.tensors.keys().find(|name| !weights.iter().any(|weight| weight.name == **name)) {
-            Some(name) => Err(Error::Unsupported(format!(
+        let used: BTreeSet<_> = weights.iter().map(|weight| &weight.name).collect();
+        if let Some(name) = recipes.keys().find(|name| !used.contains(name)) {
+            return Err(Error::Unsupported(format!(
                 "a {} model with the tensor {name:?}",
-                self.spec.architecture
-            ))),
-            None => Ok(self),
+                spec.architecture
+            )));
         }
+        Ok(Self { spec, source, recipes, stored })
     }
 
     pub fn spec(&self) -> &ModelSpec {
@@ -61,34 +66,27 @@ impl Model {
         &self.source
     }
 
-    fn stored(&self, name: &str) -> Result<&Tensor> {
-        self.tensors.get(name).ok_or_else(|| Error::Invalid(format!("tensor {name} is missing")))
-    }
-
-    /// One of the tensors that [`ModelSpec::weights`] names.
+    /// One of the tensors that [`ModelSpec::weights`] names. It shares the file's bytes, unless they have to
+    /// be reordered or converted, which happens on each call.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let tensor = self.stored(name)?;
-        Ok(self
-            .adjacent_pairs
-            .get(name)
-            .map_or_else(|| tensor.clone(), |&size| tensor.with_pairs_split(size)))
+        self.recipes.get(name).ok_or_else(|| missing(name))?.make()
     }
 
-    /// The stored size of the tensors that a stage with these layers needs.
+    /// The size of the tensors that a stage with these layers needs.
     pub fn weight_bytes(&self, layers: Range<usize>) -> u64 {
         self.spec.weights(layers).iter().map(|weight| self.tensor_bytes(&weight.name)).sum()
     }
 
-    /// The stored size of a tensor, or zero if there is none of that name.
+    /// The size of what [`Model::tensor`] gives, or zero if there is none of that name.
     pub fn tensor_bytes(&self, name: &str) -> u64 {
-        self.tensors.get(name).map_or(0, |tensor| tensor.bytes().len() as u64)
+        self.recipes.get(name).map_or(0, |recipe| recipe.size as u64)
     }
 
-    /// BLAKE3 over the names and bytes of all tensors, in hexadecimal. It reads the whole model.
+    /// BLAKE3 over the names and bytes of all stored tensors, in hexadecimal. It reads the whole model.
     pub fn hash(&self) -> String {
         let mut hasher = blake3::Hasher::new();
-        for (name, tensor) in &self.tensors {
-            hasher.update(name.as_bytes()).update_rayon(tensor.bytes());
+        for (name, bytes) in &self.stored {
+            hasher.update(name.as_bytes()).update_rayon(bytes);
         }
         hasher.finalize().to_string()
     }

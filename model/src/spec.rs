@@ -4,13 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::ensure;
-use crate::{Error, Result, Rope};
-
-/// Above any real model, and low enough that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 24;
-const MAX_LAYERS: usize = 1024;
-const MAX_HEAD_DIM: usize = 256;
+use crate::Rope;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelSpec {
@@ -74,6 +68,8 @@ impl Delta {
     pub const HEAD_DIM: usize = 128;
     /// The positions that the convolution covers.
     pub const TAPS: usize = 4;
+    /// Unless a file says otherwise, one layer in this many is attention.
+    pub(crate) const INTERVAL: usize = 4;
 
     /// Queries, keys and values together.
     pub fn channels(&self) -> usize {
@@ -140,39 +136,6 @@ impl ModelSpec {
         }
         weights
     }
-
-    /// `count` equal layers, if their sizes make sense.
-    pub(crate) fn uniform_layers(count: usize, attention: Attention, width: usize) -> Result<Vec<Layer>> {
-        let Attention { heads, kv_heads, head_dim, .. } = attention;
-        check_size("layer count", count, MAX_LAYERS)?;
-        check_size("head count", heads, MAX_SIZE / MAX_HEAD_DIM)?;
-        check_size("feed-forward width", width, MAX_SIZE)?;
-        ensure(kv_heads > 0 && heads.is_multiple_of(kv_heads), || {
-            format!("{heads} heads cannot share {kv_heads} key-value heads evenly")
-        })?;
-        if !(1..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(16) {
-            let known = format!("multiples of 16 up to {MAX_HEAD_DIM}");
-            return Err(Error::Unknown { what: format!("the head size {head_dim}"), known });
-        }
-        Ok(vec![
-            Layer { mixer: Mixer::Attention(attention), feed_forward: FeedForward::Dense { width } };
-            count
-        ])
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        check_size("hidden size", self.hidden, MAX_SIZE)?;
-        check_size("vocabulary size", self.vocab, MAX_SIZE)?;
-        check_size("context length", self.context, MAX_SIZE)?;
-        ensure(self.norm_epsilon > 0.0 && self.norm_epsilon < 1.0, || {
-            format!("the norm epsilon is {}, but must be between 0 and 1", self.norm_epsilon)
-        })?;
-        self.rope.check()
-    }
-}
-
-fn check_size(what: &str, size: usize, most: usize) -> Result<()> {
-    ensure((1..=most).contains(&size), || format!("the {what} is {size}, but must be from 1 to {most}"))
 }
 
 impl Layer {

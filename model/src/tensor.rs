@@ -73,19 +73,6 @@ impl Tensor {
         self.format.decode(&self.bytes, &mut values);
         values
     }
-
-    /// A copy with the even outputs of each head before the odd ones. A vector's outputs are its values.
-    pub(crate) fn with_pairs_split(&self, head_dim: usize) -> Self {
-        let outputs = if self.rows == 1 { self.columns } else { self.rows };
-        let size = self.bytes.len() / outputs;
-        let mut bytes = Vec::with_capacity(self.bytes.len());
-        for head in self.bytes.chunks(head_dim * size) {
-            for parity in 0..2 {
-                head.chunks(size).skip(parity).step_by(2).for_each(|output| bytes.extend_from_slice(output));
-            }
-        }
-        Self { bytes: bytes.into(), ..self.clone() }
-    }
 }
 
 #[allow(unsafe_code)]

@@ -3,10 +3,10 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::family::Family;
+use crate::family::{Family, Trait};
 use crate::model::Tensors;
 use crate::rope::Yarn;
-use crate::{Attention, Error, ModelSpec, Result, Rope};
+use crate::{Attention, Error, FeedForward, Layer, Mixer, ModelSpec, Result, Rope, limits};
 
 #[derive(Deserialize)]
 pub(super) struct Config {
@@ -62,6 +62,9 @@ impl Config {
     pub fn describe(&self, tensors: &Tensors) -> Result<ModelSpec> {
         self.refuse_other_arithmetic()?;
         let family = Family::of_checkpoint(&self.model_type)?;
+        if [Trait::Multipliers, Trait::Hybrid].iter().any(|&other| family.has(other)) {
+            return Err(Error::Unsupported(format!("a {} model in safetensors", self.model_type)));
+        }
         let heads = self.num_attention_heads;
         let head_dim = self.head_dim.unwrap_or(self.hidden_size / heads.max(1));
         let attention = Attention {
@@ -69,11 +72,14 @@ impl Config {
             kv_heads: self.num_key_value_heads.unwrap_or(heads),
             head_dim,
             bias: tensors.contains_key("blk.0.attn_q.bias"),
-            head_norms: family.head_norms,
+            head_norms: family.has(Trait::HeadNorms),
             gated: false,
             scale: (head_dim as f32).sqrt().recip(),
         };
-        let layers = ModelSpec::uniform_layers(self.num_hidden_layers, attention, self.intermediate_size)?;
+        limits::check_layer_count(self.num_hidden_layers)?;
+        limits::check_rotary(head_dim, head_dim)?;
+        let feed_forward = FeedForward::Dense { width: self.intermediate_size };
+        let layers = vec![Layer { mixer: Mixer::Attention(attention), feed_forward }; self.num_hidden_layers];
         let (rope, context) = self.rope(attention.head_dim)?;
         // Some fine-tunes say that they are tied and ship a head of their own, which is then the one to use.
         let same_head =

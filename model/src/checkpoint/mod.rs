@@ -3,7 +3,6 @@
 mod config;
 mod weights;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -18,7 +17,9 @@ pub(crate) fn open(folder: &Path) -> Result<Model> {
     if spec.tied {
         tensors.remove(ModelSpec::HEAD);
     }
-    Ok(Model { spec, source: Source::Folder(folder.into()), tensors, adjacent_pairs: BTreeMap::new() })
+    let stored = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.bytes().clone())).collect();
+    let recipes = tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
+    Model::new(spec, Source::Folder(folder.into()), recipes, stored)
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -8,12 +8,47 @@ use std::path::Path;
 
 pub use metadata::{Metadata, Value};
 
+use crate::arrange::insert;
+use crate::family::Trait;
+use crate::recipe::Recipes;
 use crate::tensor::map_file;
-use crate::{Model, Result};
+use crate::{Error, Layer, Mixer, Model, ModelSpec, Result, Source};
 
 pub(crate) fn open(path: &Path) -> Result<Model> {
     let (metadata, tensors) = reader::read(&map_file(path)?)?;
-    spec::describe(metadata, tensors)
+    if metadata.get("split.count", Value::size)?.is_some_and(|count| count > 1) {
+        return Err(Error::Unsupported("a GGUF file in several parts".into()));
+    }
+    let keys = spec::Keys::new(&metadata)?;
+    let (own_layers, all_layers) = keys.layer_counts()?;
+    let stored = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.bytes().clone())).collect();
+    let mut recipes = Recipes::new();
+    for (name, tensor) in tensors {
+        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        if layer.is_none_or(|layer| !(own_layers..all_layers).contains(&layer)) {
+            insert(&mut recipes, name.replace(".post_attention_norm.", ".ffn_norm."), tensor.into())?;
+        }
+    }
+    let spec = keys.describe(&mut recipes)?;
+    let adjacent_pairs = keys.family.has(Trait::AdjacentPairs);
+    let mut model = Model::new(spec, Source::Gguf(metadata), recipes, stored)?;
+    if adjacent_pairs {
+        split_pairs(&model.spec, &mut model.recipes)?;
+    }
+    Ok(model)
+}
+
+/// Restores the checkpoint's order of each head's queries and keys.
+fn split_pairs(spec: &ModelSpec, recipes: &mut Recipes) -> Result<()> {
+    for (index, layer) in spec.layers.iter().enumerate() {
+        let Mixer::Attention(attention) = layer.mixer else { continue };
+        for part in ["attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias"] {
+            if let Some(recipe) = recipes.get_mut(&Layer::tensor_name(index, part)) {
+                *recipe = recipe.clone().with_pairs_split(attention.head_dim)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Reads only the keys and values of a file, which need not hold a model that Tandem runs.
