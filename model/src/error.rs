@@ -19,6 +19,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn in_tensor(self, name: &str) -> Self {
+        Self::Invalid(format!("tensor {name:?}: {self}"))
+    }
+
     /// Names the file at fault, unless the error already does.
     pub(crate) fn in_file(self, path: impl Into<PathBuf>) -> Self {
         match self {

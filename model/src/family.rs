@@ -23,8 +23,6 @@ pub(crate) enum Trait {
     OffsetNorms,
     /// The feed-forward blocks are experts if the settings count any.
     Experts,
-    /// The experts' weights sum to one only if the config says `norm_topk_prob`.
-    OptionalNormalising,
     SharedExpert,
     /// The embedding, the attention scores, each block's result and the logits are scaled.
     Multipliers,
@@ -44,7 +42,7 @@ const FAMILIES: &[Family] = &[
     family("llama", &["llama", "mistral", "mixtral"], &[AdjacentPairs, Experts]),
     family("qwen2", &["qwen2"], &[]),
     family("qwen3", &["qwen3"], &[HeadNorms]),
-    family("qwen3moe", &["qwen3_moe"], &[HeadNorms, Experts, OptionalNormalising]),
+    family("qwen3moe", &["qwen3_moe"], &[HeadNorms, Experts]),
     family("qwen35", &["qwen3_5", "qwen3_5_text"], &[HeadNorms, Hybrid, OffsetNorms]),
     family(
         "qwen35moe",

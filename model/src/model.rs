@@ -10,8 +10,6 @@ use crate::arrange::{arrange, missing};
 use crate::recipe::Recipes;
 use crate::{Error, ModelSpec, Result, Tensor, checkpoint, gguf, limits};
 
-pub(crate) type Tensors = BTreeMap<String, Tensor>;
-
 /// Where the tokenizer, the chat template and the stop tokens are found.
 pub enum Source {
     Gguf(gguf::Metadata),

@@ -127,3 +127,16 @@ pub(crate) fn fill(
     runs.enumerate().try_for_each(|(index, run)| write(index, run))?;
     Ok(bytes.into())
 }
+
+/// A tensor's blocks, each written by `write` from its row and its first column.
+pub(crate) fn fill_blocks(
+    format: Format,
+    (rows, columns): (usize, usize),
+    write: impl Fn(usize, usize, &mut [u8]) + Sync,
+) -> Result<Bytes> {
+    let (values, size) = (format.block_values(), format.block_bytes());
+    fill(rows, format.size(1, columns)?, |row, bytes| {
+        bytes.chunks_exact_mut(size).enumerate().for_each(|(index, block)| write(row, index * values, block));
+        Ok(())
+    })
+}

@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use super::blocks::{code, each, half};
+use super::pack::word;
 
 /// What the codes of IQ4_NL and IQ4_XS stand for.
 pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -15,10 +16,6 @@ pub const IQ2_XS_BOOK: &[u8; 512 * 8] = include_bytes!("../../codebooks/iq2_xs.b
 pub const IQ2_S_BOOK: &[u8; 1024 * 8] = include_bytes!("../../codebooks/iq2_s.bin");
 pub const IQ3_XXS_BOOK: &[u8; 256 * 4] = include_bytes!("../../codebooks/iq3_xxs.bin");
 pub const IQ3_S_BOOK: &[u8; 512 * 4] = include_bytes!("../../codebooks/iq3_s.bin");
-
-fn word(bytes: &[u8]) -> u32 {
-    u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
-}
 
 /// E4M3, which has no infinities and one NaN of each sign.
 fn e4m3(byte: u8) -> f32 {
@@ -34,7 +31,7 @@ fn e4m3(byte: u8) -> f32 {
 pub(super) fn fp8(bytes: &[u8], values: &mut [f32]) {
     let table: [f32; 256] = from_fn(|byte| e4m3(byte as u8));
     each::<132, 128>(bytes, values, |block| {
-        from_fn(|i| table[usize::from(block[4 + i])] * f32::from_bits(word(block)))
+        from_fn(|i| table[usize::from(block[4 + i])] * f32::from_bits(word(block, 0)))
     });
 }
 
@@ -51,7 +48,7 @@ pub(super) fn mxfp4(bytes: &[u8], values: &mut [f32]) {
 
 pub(super) fn nvfp4(bytes: &[u8], values: &mut [f32]) {
     each::<76, 128>(bytes, values, |block| {
-        let scales: [f32; 8] = from_fn(|group| e4m3(block[4 + group]) * 0.5 * f32::from_bits(word(block)));
+        let scales: [f32; 8] = from_fn(|group| e4m3(block[4 + group]) * 0.5 * f32::from_bits(word(block, 0)));
         from_fn(|i| scales[i / 16] * nibble(&FP4_VALUES, &block[12..], 8, i))
     });
 }
@@ -97,7 +94,7 @@ fn from_book<const SIZE: usize>(
 
 pub(super) fn iq2_xxs(bytes: &[u8], values: &mut [f32]) {
     each(bytes, values, |block: &[u8; 66]| {
-        let extra = |group: usize| word(&block[6 + 8 * group..]);
+        let extra = |group: usize| word(&block[6 + 8 * group..], 0);
         let entry = |i: usize| block[2 + i / 4 * 8 + i % 4].into();
         from_book::<8>(
             block,
@@ -112,7 +109,7 @@ pub(super) fn iq2_xxs(bytes: &[u8], values: &mut [f32]) {
 
 pub(super) fn iq2_xs(bytes: &[u8], values: &mut [f32]) {
     each(bytes, values, |block: &[u8; 74]| {
-        let short = |i: usize| word(&block[2 + 2 * i..]) & 0xffff;
+        let short = |i: usize| word(&block[2 + 2 * i..], 0) & 0xffff;
         let entry = |i| short(i) as usize & 511;
         from_book::<8>(
             block,
@@ -134,7 +131,7 @@ pub(super) fn iq2_s(bytes: &[u8], values: &mut [f32]) {
 
 pub(super) fn iq3_xxs(bytes: &[u8], values: &mut [f32]) {
     each(bytes, values, |block: &[u8; 98]| {
-        let extra = |group: usize| word(&block[66 + 4 * group..]);
+        let extra = |group: usize| word(&block[66 + 4 * group..], 0);
         let entry = |i: usize| block[2 + i].into();
         from_book::<4>(
             block,

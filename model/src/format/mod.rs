@@ -2,6 +2,7 @@
 
 mod blocks;
 pub mod lookup;
+pub(crate) mod pack;
 
 use std::fmt;
 
@@ -96,11 +97,6 @@ impl Format {
     pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         assert_eq!(bytes.len() / self.block_bytes() * self.block_values(), values.len());
         (self.layout().decode)(bytes, values);
-    }
-
-    pub(crate) fn unknown(kind: &str, tensor: &str, known: &[Self]) -> Error {
-        let known = known.iter().map(Self::to_string).collect::<Vec<_>>().join(", ");
-        Error::Unknown { what: format!("the weight type {kind} of tensor {tensor:?}"), known }
     }
 }
 

@@ -1,9 +1,12 @@
 //! GGUF files.
 
 mod metadata;
+mod nvfp4;
+mod parts;
 mod reader;
 mod spec;
 
+use std::ops::Range;
 use std::path::Path;
 
 pub use metadata::{Metadata, Value};
@@ -12,23 +15,14 @@ use crate::arrange::insert;
 use crate::family::Trait;
 use crate::recipe::Recipes;
 use crate::tensor::map_file;
-use crate::{Error, Layer, Mixer, Model, ModelSpec, Result, Source};
+use crate::{Format, Layer, Mixer, Model, ModelSpec, Result, Source};
 
 pub(crate) fn open(path: &Path) -> Result<Model> {
-    let (metadata, tensors) = reader::read(&map_file(path)?)?;
-    if metadata.get("split.count", Value::size)?.is_some_and(|count| count > 1) {
-        return Err(Error::Unsupported("a GGUF file in several parts".into()));
-    }
+    let (metadata, tensors) = parts::read(path)?;
     let keys = spec::Keys::new(&metadata)?;
     let (own_layers, all_layers) = keys.layer_counts()?;
-    let stored = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.bytes().clone())).collect();
-    let mut recipes = Recipes::new();
-    for (name, tensor) in tensors {
-        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        if layer.is_none_or(|layer| !(own_layers..all_layers).contains(&layer)) {
-            insert(&mut recipes, name.replace(".post_attention_norm.", ".ffn_norm."), tensor.into())?;
-        }
-    }
+    let stored = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.bytes.clone())).collect();
+    let mut recipes = recipes(tensors, own_layers..all_layers)?;
     let spec = keys.describe(&mut recipes)?;
     let adjacent_pairs = keys.family.has(Trait::AdjacentPairs);
     let mut model = Model::new(spec, Source::Gguf(metadata), recipes, stored)?;
@@ -36,6 +30,28 @@ pub(crate) fn open(path: &Path) -> Result<Model> {
         split_pairs(&model.spec, &mut model.recipes)?;
     }
     Ok(model)
+}
+
+fn recipes(mut tensors: reader::Tensors, unused_layers: Range<usize>) -> Result<Recipes> {
+    tensors.retain(|name, _| {
+        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        // Input scales are for engines that quantize activations to four bits.
+        !name.ends_with(".input_scale") && layer.is_none_or(|layer| !unused_layers.contains(&layer))
+    });
+    let mut recipes = Recipes::new();
+    // From the last, which comes to each `.weight` before its `.scale`.
+    while let Some((name, tensor)) = tensors.pop_last() {
+        let recipe = match tensor.format {
+            Format::NVFP4 => {
+                let factors =
+                    name.strip_suffix(".weight").and_then(|stem| tensors.remove(&format!("{stem}.scale")));
+                nvfp4::recipe(tensor, factors).map_err(|error| error.in_tensor(&name))?
+            }
+            _ => tensor.plain()?.into(),
+        };
+        insert(&mut recipes, name.replace(".post_attention_norm.", ".ffn_norm."), recipe)?;
+    }
+    Ok(recipes)
 }
 
 /// Restores the checkpoint's order of each head's queries and keys.

@@ -1,15 +1,16 @@
 //! The GGUF container. No count in a header is believed until the file is seen to be long enough for it.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 
-use super::{Metadata, Value};
+use super::{Metadata, Value, nvfp4};
 use crate::error::ensure;
-use crate::model::Tensors;
 use crate::{Error, Format, Result, Tensor};
 
 /// Keys, array elements and tensors in one header. The largest vocabularies need about a million.
 const MAX_ITEMS: usize = 1 << 23;
-const MAX_DIMENSIONS: u32 = 4;
+const MAX_DIMENSIONS: usize = 4;
 const DEFAULT_ALIGNMENT: usize = 32;
 const ARRAY: u32 = 9;
 
@@ -23,12 +24,37 @@ const TYPE_NAMES: &[&str] = &[
     "NVFP4",
 ];
 
+pub(super) type Tensors = BTreeMap<String, Stored>;
+
+/// A tensor as it is in the file. For NVFP4, that is not how [`Format`] has it.
+pub(super) struct Stored {
+    pub format: Format,
+    /// The experts that it stacks, or one.
+    pub matrices: usize,
+    /// Of all matrices together.
+    pub rows: usize,
+    pub columns: usize,
+    pub bytes: Bytes,
+}
+
+impl Stored {
+    pub fn plain(self) -> Result<Tensor> {
+        Tensor::new(self.format, self.rows, self.columns, self.bytes)
+    }
+}
+
 struct Entry {
     name: String,
     format: Format,
-    rows: usize,
-    columns: usize,
+    /// Columns, rows, and the dimensions that stack those.
+    sizes: [usize; MAX_DIMENSIONS],
     offset: usize,
+}
+
+pub(super) fn add(tensors: &mut Tensors, name: String, tensor: Stored) -> Result<()> {
+    ensure(!tensors.contains_key(&name), || format!("there are two tensors named {name:?}"))?;
+    tensors.insert(name, tensor);
+    Ok(())
 }
 
 pub(super) fn read(file: &Bytes) -> Result<(Metadata, Tensors)> {
@@ -52,10 +78,14 @@ pub(super) fn read(file: &Bytes) -> Result<(Metadata, Tensors)> {
     ensure(alignment.is_power_of_two(), || format!("the alignment {alignment} is not a power of two"))?;
     let data = header.at.next_multiple_of(alignment);
     let mut tensors = Tensors::new();
-    for Entry { name, format, rows, columns, offset } in entries {
-        let size = format
-            .size(rows, columns)
-            .map_err(|error| Error::Invalid(format!("tensor {name:?}: {error}")))?;
+    for Entry { name, format, sizes: [columns, rows, inner, outer], offset } in entries {
+        let matrices = inner.saturating_mul(outer);
+        let rows = rows.saturating_mul(matrices);
+        let size = match format {
+            Format::NVFP4 => nvfp4::stored_size(rows, columns),
+            _ => format.size(rows, columns),
+        };
+        let size = size.map_err(|error| error.in_tensor(&name))?;
         let end = data.saturating_add(offset).saturating_add(size);
         if end > file.len() {
             return Err(Error::Truncated(format!(
@@ -63,8 +93,11 @@ pub(super) fn read(file: &Bytes) -> Result<(Metadata, Tensors)> {
                 file.len()
             )));
         }
-        ensure(!tensors.contains_key(&name), || format!("there are two tensors named {name:?}"))?;
-        tensors.insert(name, Tensor::new(format, rows, columns, file.slice(end - size..end))?);
+        add(
+            &mut tensors,
+            name,
+            Stored { format, matrices, rows, columns, bytes: file.slice(end - size..end) },
+        )?;
     }
     Ok((metadata, tensors))
 }
@@ -144,18 +177,22 @@ impl Header<'_> {
 
     fn entry(&mut self) -> Result<Entry> {
         let name = self.text()?;
-        let dimensions = self.u32()?;
+        let dimensions = self.u32()? as usize;
         ensure((1..=MAX_DIMENSIONS).contains(&dimensions), || {
             format!("tensor {name:?} has {dimensions} dimensions")
         })?;
-        let columns = self.size()?;
-        let rows = (1..dimensions)
-            .try_fold(1, |rows: usize, _| self.size().map(|size| rows.saturating_mul(size)))?;
+        let mut sizes = [1; MAX_DIMENSIONS];
+        for size in &mut sizes[..dimensions] {
+            *size = self.size()?;
+        }
         let number = self.u32()?;
         let kind = TYPE_NAMES.get(number as usize).filter(|kind| !kind.is_empty());
         let kind = kind.map_or_else(|| format!("number {number}"), |kind| (*kind).into());
-        let format = Format::ALL.iter().find(|&&format| format < Format::NVFP4 && format.to_string() == kind);
-        let format = *format.ok_or_else(|| Format::unknown(&kind, &name, Format::ALL))?;
-        Ok(Entry { name, format, rows, columns, offset: self.size()? })
+        let known = || Format::ALL.iter().copied().filter(|&format| format <= Format::NVFP4);
+        let format = known().find(|format| format.to_string() == kind).ok_or_else(|| Error::Unknown {
+            what: format!("the weight type {kind} of tensor {name:?}"),
+            known: known().map(|format| format.to_string()).collect::<Vec<_>>().join(", "),
+        })?;
+        Ok(Entry { name, format, sizes, offset: self.size()? })
     }
 }
