@@ -101,10 +101,9 @@ fn queue(gpu: &Gpu, functions: &HashMap<Kernel, Function>, launches: &[Launch]) 
 }
 
 /// One batch of each shape that has kernels of its own, the decode sizes first.
-fn shapes(limits: Limits) -> impl Iterator<Item = Shape> {
+fn shapes() -> impl Iterator<Item = Shape> {
     let decode = DECODE_SIZES.map(|rows| Shape { phase: Phase::Decode, lengths: vec![1; rows], draws: rows });
-    let prefill = (1..=limits.rows).step_by(64).map(|rows| Shape { phase: Phase::Prefill, lengths: vec![rows], draws: 0 });
-    decode.into_iter().chain(prefill)
+    decode.into_iter().chain([Shape { phase: Phase::Prefill, lengths: vec![1], draws: 0 }])
 }
 
 fn unprepared() -> Error {
@@ -129,7 +128,7 @@ impl Backend for Cuda {
         gpu.bind()?;
         weights.finish_loading();
         let (workspace, target) = (Workspace::new(gpu, weights, &program, limits)?, gpu.target);
-        let lists: Vec<_> = shapes(limits).map(|shape| Launches::of(&target, weights, &workspace, &program, &shape)).collect();
+        let lists: Vec<_> = shapes().map(|shape| Launches::of(&target, weights, &workspace, &program, &shape)).collect();
 
         let (kernels, nvrtc) = (lists.iter().flatten().map(|launch| &launch.kernel).collect::<HashSet<_>>(), Nvrtc::get()?);
         let cubins = kernels.into_par_iter().map(|kernel| Ok((kernel, nvrtc.cubin(kernel, &target)?))).collect::<Result<Vec<_>>>()?;
@@ -230,12 +229,17 @@ impl Backend for Cuda {
         let tile = |page: u32, kind: usize| {
             let attend = program.attends().next().unwrap();
             let index = 2 * page as usize * attend.heads.kv + kind;
-            workspace.caches[0].tiles + (index * workspace::cache_tile_bytes(attend)) as u64
+            workspace.caches[0].values + (index * workspace::cache_tile_bytes(attend)) as u64
+        };
+        let state = |slot: u32| {
+            let heads = program.ops.iter().find_map(|op| if let Op::Recur(recur) = op { Some(recur.heads) } else { None });
+            workspace.states[0].values + (slot as usize * heads.unwrap().value_heads * tiling::STATE_BYTES) as u64
         };
         self.gpu.flip_bit(match target {
-            Target::Matrix(matrix) => self.weights.matrices[matrix.0].sweeps[0].segments[0].tiles,
+            Target::Matrix(matrix) => self.weights.matrices[matrix.0].sweeps[0].segments[0].1.tiles,
             Target::Vector(vector) => self.weights.vectors[vector.0],
-            Target::State { .. } | Target::History { .. } => unimplemented!(),
+            Target::State { slot } => state(slot),
+            Target::History { slot } => state(slot) + 4 * 128 * 128,
             Target::Keys { page } => tile(page, 0),
             Target::Values { page } => tile(page, 1),
         });

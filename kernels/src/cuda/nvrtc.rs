@@ -9,6 +9,7 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use libloading::Library;
+use tandem_model::lookup;
 
 use super::tiling::{Kernel, Target};
 use crate::{Error, Result};
@@ -20,11 +21,33 @@ macro_rules! sources {
     ($($file:literal)*) => { &[$(($file, include_str!(concat!("device/", $file)))),*] };
 }
 
-const SOURCES: &[(&str, &str)] = sources!(
-    "attention.cuh" "formats.cuh" "hopper.cuh" "operand.cuh" "product.cuh" "ptx.cuh" "sampling.cuh" "step.cuh"
-    "decode_attention.cu" "decode_product.cu" "draw_token.cu" "embed.cu" "merge_splits.cu" "normalize.cu"
-    "prefill_attention.cu" "prefill_heads.cu" "prefill_product.cu" "scan_logits.cu" "turns.cu" "verdict.cu"
+const FILES: &[(&str, &str)] = sources!(
+    "attention.cuh" "delta.cuh" "dispatch.cuh" "formats.cuh" "hopper.cuh" "lookup_formats.cuh" "operand.cuh"
+    "product.cuh" "ptx.cuh" "ring.cuh" "routing.cuh" "sampling.cuh" "step.cuh" "combine_experts.cu"
+    "decode_attention.cu" "decode_delta.cu" "decode_product.cu" "delta_chunks.cu" "delta_outputs.cu"
+    "delta_scan.cu" "draw_token.cu" "embed.cu" "gather_rows.cu" "group_entries.cu" "merge_splits.cu"
+    "normalize.cu" "prefill_attention.cu" "prefill_heads.cu" "prefill_product.cu" "route.cu"
+    "scan_logits.cu" "turns.cu" "verdict.cu"
 );
+
+/// The files, and a header with the model crate's lookup tables.
+static SOURCES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
+    static TABLES: LazyLock<String> = LazyLock::new(|| {
+        let words = |bytes: &[u8]| bytes.as_chunks().0.iter().map(|word| format!("{}u,", u32::from_le_bytes(*word))).collect::<String>();
+        let small = [("IQ4_VALUES", lookup::IQ4_VALUES), ("FP4_VALUES", lookup::FP4_VALUES)].map(|(name, values)| {
+            format!("#define {name} (uint4{{{}}})\n", words(&values.map(|value| value.cast_unsigned() ^ 128)))
+        });
+        let books: [(_, &[u8]); _] = [
+            ("IQ2_XXS", lookup::IQ2_XXS_BOOK),
+            ("IQ2_XS", lookup::IQ2_XS_BOOK),
+            ("IQ2_S", lookup::IQ2_S_BOOK),
+            ("IQ3_XXS", lookup::IQ3_XXS_BOOK),
+            ("IQ3_S", lookup::IQ3_S_BOOK),
+        ];
+        small.concat() + &books.map(|(name, book)| format!("static __device__ __align__(8) const u32 {name}_BOOK[] = {{{}}};\n", words(book))).concat()
+    });
+    [FILES, &[("tables.cuh", &TABLES)]].concat()
+});
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;

@@ -58,25 +58,25 @@ fn moves(format: Format, row: usize) -> Vec<Move> {
     moves
 }
 
-/// Packs `rows` rows of `columns` values into `packed`, as all the tiles and then each strip's checksum.
+/// Packs `strips` strips of `columns` values into the start of `packed`, as all the tiles and then each strip's checksum.
 /// `source` gives the tensor and row for each, or nothing for a row of zeros. Returns the tiles' size.
 pub(super) fn pack<'a>(
     format: Format,
-    rows: usize,
+    strips: usize,
     columns: usize,
     source: impl Fn(usize) -> Option<(&'a Tensor, usize)> + Sync,
     packed: &mut Vec<u8>,
 ) -> Result<usize> {
-    let (tile, strips) = (tile_bytes(format), rows.div_ceil(STRIP_ROWS));
+    let tile = tile_bytes(format);
     let (strip_bytes, row_bytes) = (columns.div_ceil(TILE_COLUMNS) * tile, tile / STRIP_ROWS);
     let moves: Vec<_> = (0..STRIP_ROWS).map(|row| moves(format, row)).collect();
-    packed.resize(strips * (strip_bytes + 4), 0);
+    packed.resize(packed.len().max(strips * (strip_bytes + 4)), 0);
     let (tiles, sums) = packed.split_at_mut(strips * strip_bytes);
     let scratch = || (vec![0; strip_bytes / STRIP_ROWS], vec![0.0; columns], vec![f16::ZERO; columns]);
     let strips = tiles.par_chunks_mut(strip_bytes).zip(sums.par_chunks_mut(4)).enumerate();
     strips.try_for_each_init(scratch, |(padded, wide, narrow), (index, (strip, sum))| {
         for (row, moves) in (index * STRIP_ROWS..).zip(&moves) {
-            let stored = match source(row).filter(|_| row < rows) {
+            let stored = match source(row) {
                 None => &[],
                 Some((tensor, row)) if tensor.format() == format => tensor.row(row),
                 Some((tensor, row)) => {

@@ -1,12 +1,12 @@
 use rayon::prelude::*;
-use tandem_model::Format;
+use tandem_model::{Delta, Format};
 use tandem_step::Phase;
 
 use super::Cuda;
 use super::arguments::Ending;
 use super::nvrtc::Nvrtc;
 use super::packing::device_format;
-use super::tiling::{self, DECODE_SIZES, Kernel, Target};
+use super::tiling::{self, DECODE_SIZES, Kernel, Routing, Target};
 use crate::Heads;
 use crate::conformance::{Subject, skip, suite};
 
@@ -39,16 +39,21 @@ fn kernels(target: &Target) -> Vec<Kernel> {
     kernels.extend([Phase::Prefill, Phase::Decode].map(|phase| tiling::normalize(phase, 20)));
     let mut formats: Vec<_> = Format::ALL.iter().map(|&format| vec![device_format(format)]).collect();
     formats.dedup();
-    formats.push(vec![Format::Q4_K, Format::Q8_0, Format::Q6_K]);
+    formats.push(vec![Format::Q4_K, Format::Q8_0, Format::Q6_K, Format::F16]);
     let endings = [Ending::Swiglu, Ending::Store, Ending::Accumulate, Ending::Silu, Ending::Multiply];
     for (index, formats) in formats.iter().enumerate() {
-        let (rows, tiles) = (DECODE_SIZES[(index + 2) % 3], [16, 48, 3, 20][index % 4]);
+        let (rows, tiles, ending) = (DECODE_SIZES[index % 3], [16, 48, 3, 112][index % 4], endings[index % 5]);
         kernels.push(tiling::embed(formats[0], tiles));
-        kernels.push(target.decode_product(formats, tiles, rows, rows == 1 && tiles < 48).0);
-        kernels.push(target.prefill_product(formats, tiles, endings[index % 5], 66, [500, 30, 250][(index + 2) % 3]).0);
+        kernels.push(target.decode_product(formats, tiles, ending, rows, rows == 1 && tiles < 48, None));
+        kernels.push(target.prefill_product(formats, tiles, ending).0);
     }
+    let routing = Routing { experts: 256, used: 8, choices: 9 };
+    kernels.push(target.decode_product(&[Format::Q4_K], 8, Ending::Swiglu, 1, true, Some((routing, 8))));
+    kernels.push(target.decode_product(&[Format::Q6_K], 18, Ending::Accumulate, 1, false, Some((routing, 2))));
+    kernels.extend(tiling::dispatch(routing, 8));
+    kernels.extend(tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true }));
     for (queries, kv, size) in [(9, 3, 64), (32, 8, 128), (24, 4, 256)] {
-        let attention = target.attention(Heads { queries, kv, size }, size.min(128) / 2);
+        let attention = target.attention(Heads { queries, kv, size }, size.min(128) / 2, 0.1, size == 256);
         kernels.extend([attention.prefill_heads, attention.prefill, attention.decode, attention.merge]);
     }
     kernels

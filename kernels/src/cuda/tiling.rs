@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tandem_model::Format;
+use tandem_model::{Delta, Format};
 use tandem_step::{PAGE_TOKENS, Phase};
 
 use super::arguments::Ending;
@@ -15,6 +15,11 @@ pub(super) const VOCABULARY_SLICES: usize = 128;
 /// Strips in one job of the prefill matrix kernel.
 pub(super) const PREFILL_STRIPS: usize = 8;
 pub(super) const MAX_PREFILL_ROWS: usize = 256;
+pub(super) const DELTA_CHUNK: usize = 16;
+/// The sizes of the structures in `device/delta.cuh`, which checks them.
+pub(super) const STATE_BYTES: usize = 70_160;
+pub(super) const KEY_CHUNK_BYTES: usize = 8192;
+pub(super) const VALUE_CHUNK_BYTES: usize = 5248;
 /// Shared memory that the system keeps for each block.
 const BLOCK_OVERHEAD: usize = 1024;
 
@@ -87,9 +92,9 @@ fn slot_bytes(formats: &[Format]) -> usize {
     formats.iter().map(|&format| tile_bytes(format)).max().expect("a matrix has a segment")
 }
 
-fn product(name: &'static str, threads: usize, formats: &[Format], tiles: usize) -> Kernel {
-    let kernel = Kernel::new(name, threads).with("SEGMENTS", formats.len()).with("TILES", tiles).with("SLOT_BYTES", slot_bytes(formats));
-    formats.iter().zip(["FORMAT_0", "FORMAT_1", "FORMAT_2"]).fold(kernel, |kernel, (format, name)| kernel.with(name, format))
+fn product(name: &'static str, threads: usize, formats: &[Format], tiles: usize, ending: Ending) -> Kernel {
+    let kernel = Kernel::new(name, threads).with("SEGMENTS", formats.len()).with("TILES", tiles).with("ENDING", format!("Ending({})", ending as u32));
+    formats.iter().zip(["FORMAT_0", "FORMAT_1", "FORMAT_2", "FORMAT_3"]).fold(kernel, |kernel, (format, name)| kernel.with(name, format))
 }
 
 pub(super) fn embed(format: Format, tiles: usize) -> Kernel {
@@ -103,6 +108,38 @@ pub(super) fn normalize(phase: Phase, tiles: usize) -> Kernel {
 
 pub(super) fn sampling() -> [Kernel; 2] {
     [("scan_logits", 256), ("draw_token", 512)].map(|(name, threads)| Kernel::new(name, threads).with("SLICES", VOCABULARY_SLICES))
+}
+
+/// How a row chooses its experts.
+#[derive(Clone, Copy)]
+pub(super) struct Routing {
+    pub experts: usize,
+    pub used: usize,
+    /// One more than `used` if there is a shared expert.
+    pub choices: usize,
+}
+
+impl Routing {
+    fn specialise(self, kernel: Kernel) -> Kernel {
+        kernel.with("EXPERTS", self.experts).with("USED", self.used).with("CHOICES", self.choices)
+    }
+}
+
+/// The kernels that take a prompt's rows to their experts and back, in order.
+pub(super) fn dispatch(routing: Routing, tiles: usize) -> [Kernel; 4] {
+    let warps = tiles.min(8);
+    let kernels = [("route", 256), ("group_entries", 32), ("gather_rows", 32 * warps), ("combine_experts", 256)];
+    kernels.map(|(name, threads)| routing.specialise(Kernel::new(name, threads)).with("TILES", tiles).with("WARPS", warps))
+}
+
+/// The kernel for decode, and then those for prefill, in order.
+pub(super) fn delta(heads: Delta) -> [Kernel; 4] {
+    let scan = Kernel::new("delta_scan", 160).shared(4 * (KEY_CHUNK_BYTES + VALUE_CHUNK_BYTES) + 272);
+    let chunks = Kernel::new("delta_chunks", 32 * (2 + heads.value_heads / heads.key_heads));
+    [Kernel::new("decode_delta", 512), chunks, scan, Kernel::new("delta_outputs", 256)].map(|kernel| {
+        let kernel = kernel.with("KEY_HEADS", heads.key_heads).with("VALUE_HEADS", heads.value_heads).with("TILED", heads.tiled);
+        kernel.with("STATE_BYTES", STATE_BYTES).with("KEY_CHUNK_BYTES", KEY_CHUNK_BYTES).with("VALUE_CHUNK_BYTES", VALUE_CHUNK_BYTES)
+    })
 }
 
 /// The attention kernels for one shape.
@@ -122,49 +159,55 @@ impl Target {
         (self.shared_bytes + BLOCK_OVERHEAD) / (shared_bytes + BLOCK_OVERHEAD)
     }
 
-    /// The kernel, and the blocks that fill the device. `norms` fuses the norm, for one row only.
-    pub fn decode_product(&self, formats: &[Format], tiles: usize, rows: usize, norms: bool) -> (Kernel, usize) {
-        let slot = slot_bytes(formats);
-        let most_warps = 8;
-        let shared = |warps: usize, stages: usize, rows: usize| {
-            let row = if rows == 1 { 512 * tiles } else { 16 };
-            (warps * (stages * (slot + 8) + 1028) + row + 4 * tiles).next_multiple_of(16)
-        };
+    /// `norms` fuses the norm, for one row only. `routed` has the tiles in one expert's strip.
+    pub fn decode_product(&self, formats: &[Format], tiles: usize, ending: Ending, rows: usize, norms: bool, routed: Option<(Routing, usize)>) -> Kernel {
         // With dependent launch, half of a processor is left for the next kernel.
-        let budget = if self.dependent_launch { (self.shared_bytes - BLOCK_OVERHEAD) / 2 } else { self.shared_bytes };
+        let sharers = 1 + usize::from(self.dependent_launch);
+        let budget = (self.shared_bytes + BLOCK_OVERHEAD) / sharers - BLOCK_OVERHEAD;
+        let rest = |warps: usize, rows: usize| (if rows == 1 { 512 * tiles } else { 16 }) + 1028 * warps + 4 * tiles + 416;
+        let least_ring = |warps: usize, slots: usize| warps * slot_bytes(formats).max(slots * tile_bytes(formats[0]));
         // The warp count fixes the order of summation, so it may not depend on `rows`.
-        let fits = |warps: &usize| shared(*warps, 2, 1) <= budget && shared(*warps, 2, 16) <= self.shared_bytes;
-        let busy = |warps: &usize| 10 * tiles >= 9 * tiles.next_multiple_of(*warps);
-        let warps = (1..=most_warps.min(tiles)).rev().filter(fits).find(busy).unwrap_or(1);
-        let blocks = (most_warps / warps).min(budget / (shared(warps, 2, rows) + BLOCK_OVERHEAD)).max(1);
-        let room = (budget + BLOCK_OVERHEAD) / blocks - BLOCK_OVERHEAD;
-        let stages = (2..=8).rfind(|&stages| shared(warps, stages, rows) <= room).unwrap_or(2);
-        let resident = if self.dependent_launch && rows == 1 { 2 * blocks } else { blocks };
-        let kernel = product("decode_product", 32 * warps, formats, tiles).shared(shared(warps, stages, rows));
-        let kernel = kernel.with("ROWS", rows).with("WARPS", warps).with("STAGES", stages).with("NORMS", norms).with("EARLY", 0).with("RESIDENT", resident.min(16));
-        (kernel, blocks * self.processors)
+        let fits = |warps: usize, slots, room| least_ring(warps, slots) + rest(warps, 1) <= room;
+        let warps = [(8, 2), (6, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, budget));
+        let warps = warps.or([(8, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, self.shared_bytes))).map_or(2, |found| found.0);
+        let ring = budget.saturating_sub(rest(warps, rows)).max(least_ring(warps, 2)) / 16 * 16;
+        let kernel = product("decode_product", 32 * (warps + 1), formats, tiles, ending).shared(ring + rest(warps, rows));
+        let kernel = kernel.with("ROWS", rows).with("WARPS", warps).with("NORMS", norms).with("RING_BYTES", ring);
+        let kernel = kernel.with("RESIDENT", sharers).with("FLIGHT_BYTES", 48 * 1024).with("ROUTED", u8::from(routed.is_some()));
+        match routed {
+            Some((routing, stored_tiles)) => routing.specialise(kernel).with("STORED_TILES", stored_tiles),
+            None => kernel.with("STORED_TILES", tiles),
+        }
     }
 
-    /// The kernel that finishes soonest on `groups` groups of strips, and its blocks.
-    pub fn prefill_product(&self, formats: &[Format], tiles: usize, ending: Ending, groups: usize, rows: usize) -> (Kernel, usize) {
-        let ring = |stages: usize| PREFILL_STRIPS * stages * slot_bytes(formats);
-        let least_slabs = if self.hopper { 3 } else { 2 };
-        let barriers = if self.hopper { 128 } else { 0 };
-        let fits = |stages, size: usize| ring(stages) + least_slabs * size * 128 + barriers <= self.shared_bytes;
-        let stages = if fits(2, 64) { 2 } else { 1 };
-        let jobs = |size: usize| groups * rows.div_ceil(size);
+    /// The kernel, and the most rows that it takes in one group.
+    pub fn prefill_product(&self, formats: &[Format], tiles: usize, ending: Ending) -> (Kernel, usize) {
+        const BARRIERS: usize = 256;
+        let round = PREFILL_STRIPS * slot_bytes(formats);
+        let bytes = |(rows, slab_slots, tile_slots): (usize, usize, usize)| slab_slots * rows * 128 + tile_slots * round + BARRIERS;
+        let choices = [(256, 4, 4), (256, 4, 3), (256, 4, 2), (128, 4, 3), (128, 4, 2), (128, 3, 2), (128, 2, 2), (64, 3, 2)];
+        // Without Hopper's instructions, 256 rows need more registers than there are.
+        let usable = |&choice: &(usize, usize, usize)| bytes(choice) <= self.shared_bytes && (self.hopper || choice.0 <= 128);
+        let choice @ (rows, slab_slots, tile_slots) = choices.into_iter().find(usable).unwrap_or((128, 2, 1));
+        let kernel = product("prefill_product", if self.hopper { 384 } else { 288 }, formats, tiles, ending).shared(bytes(choice));
+        (kernel.with("SLOT_BYTES", slot_bytes(formats)).with("ROWS", rows).with("SLAB_SLOTS", slab_slots).with("TILE_SLOTS", tile_slots), rows)
+    }
+
+    /// The rows in a group with which `shares` groups of strips are done soonest, and the blocks for that.
+    pub fn prefill_groups(&self, shares: usize, rows: usize, most_rows: usize) -> (usize, usize) {
+        let jobs = |size: usize| shares * rows.div_ceil(size);
         // Decoding the weights costs about as much as multiplying 48 rows.
         let time = |size: &usize| jobs(*size).div_ceil(self.processors) * (size + 48);
-        let sizes = [MAX_PREFILL_ROWS, 128, 64].into_iter().filter(|&size| fits(stages, size));
-        let size = sizes.min_by_key(time).unwrap_or(64);
-        let slabs = if self.hopper { ((self.shared_bytes - barriers - ring(stages)) / (size * 128)).min(4) } else { 2 };
-        let shared = ring(stages) + slabs * size * 128 + barriers;
-        let kernel = product("prefill_product", if self.hopper { 384 } else { 256 }, formats, tiles).shared(shared);
-        let kernel = kernel.with("ROWS", size).with("STAGES", stages).with("SLABS", slabs);
-        (kernel.with("ENDING", format!("Ending({})", ending as u32)), jobs(size).min(self.processors))
+        let size = [MAX_PREFILL_ROWS, 128, 64].into_iter().filter(|&size| size <= most_rows).min_by_key(time).unwrap_or(most_rows);
+        (size, jobs(size).min(self.processors))
     }
 
-    pub fn attention(&self, heads: Heads, rope_pairs: usize) -> Attention {
+    /// The parts into which decode attention cuts a context.
+    pub fn splits(&self, heads: Heads) -> usize {
+        self.attention(heads, 0, 1.0, false).splits
+    }
+
+    pub fn attention(&self, heads: Heads, rope_pairs: usize, scale: f32, gated: bool) -> Attention {
         let row_bytes = 2 * heads.size.next_multiple_of(64);
         let page_bytes = 2 * PAGE_TOKENS * row_bytes;
         // Large heads need the registers of a whole processor.
@@ -178,7 +221,7 @@ impl Target {
         let splits = (resident(decode_shared) * self.processors / heads.kv).clamp(1, 64);
         let kernel = |name, threads| {
             let kernel = Kernel::new(name, threads).with("QUERY_HEADS", heads.queries).with("KV_HEADS", heads.kv);
-            let scale = std::f64::consts::LOG2_E / (heads.size as f64).sqrt();
+            let (kernel, scale) = (kernel.with("GATED", gated), std::f64::consts::LOG2_E * f64::from(scale));
             kernel.with("HEAD_SIZE", heads.size).with("ROPE_PAIRS", rope_pairs).with("SPLITS", splits).with("SCORE_SCALE", scale)
         };
         Attention {
@@ -186,7 +229,7 @@ impl Target {
             prefill: kernel("prefill_attention", 32 * warps).shared(prefill_shared).with("WARPS", warps).with("RESIDENT", if self.hopper { resident(prefill_shared) } else { 1 }),
             block_queries: 16 * warps,
             decode: kernel("decode_attention", 256).shared(decode_shared).with("STAGES", stages).with("RESIDENT", resident(decode_shared)),
-            merge: kernel("merge_splits", heads.size / 2).with("MERGE_EARLY", 1),
+            merge: kernel("merge_splits", heads.size / 2),
             splits,
         }
     }

@@ -9,10 +9,9 @@ use super::packing::{STRIP_ROWS, TILE_COLUMNS, column_at, device_format, pack};
 use crate::checksum::checksum;
 use crate::{Parts, Result};
 
-/// The segments that one launch multiplies by.
+/// The segments that one launch multiplies by. With experts there is one, whose `strips` are each expert's.
 pub(super) struct Sweep {
-    pub formats: Vec<Format>,
-    pub segments: Vec<Segment>,
+    pub segments: Vec<(Format, Segment)>,
     /// For a part of a gated matrix.
     pub ending: Option<Ending>,
 }
@@ -33,6 +32,25 @@ pub(super) struct Weights {
     pub ledger: Vec<(Entry, Fault)>,
     /// Reused from matrix to matrix, as fresh pages cost more than packing does.
     packed: Vec<u8>,
+}
+
+/// A row of one of these tensors, or nothing for a row of zeros.
+type Source<'a> = Option<(&'a Tensor, usize)>;
+
+/// A row of the tensors when they are one below the other.
+fn stacked_row(tensors: &[Tensor], row: usize) -> Source<'_> {
+    let (first, later) = tensors.split_first()?;
+    if row < first.rows() { Some((first, row)) } else { stacked_row(later, row - first.rows()) }
+}
+
+/// The rows of the tensors in turn, in the order in which a prefill operand holds their results.
+fn gated_row(tensors: &[Tensor], row: usize) -> Source<'_> {
+    let (tensor, row) = (&tensors[row % tensors.len()], column_at(row / tensors.len()));
+    (row < tensor.rows()).then_some((tensor, row))
+}
+
+fn format_of(tensor: &Tensor) -> Format {
+    device_format(tensor.format())
 }
 
 impl Weights {
@@ -57,9 +75,12 @@ impl Weights {
         let tensors = parts.tensors();
         let sweeps = match parts {
             Parts::Stacked(tensors) => vec![self.stacked(gpu, tensors)?],
-            Parts::Gated([gate, up]) if format_of(gate) == format_of(up) => vec![self.gated(gpu, tensors, Ending::Swiglu)?],
-            Parts::Experts(_) | Parts::GatedExperts(_) => unimplemented!(),
-            Parts::Gated(_) => vec![self.gated(gpu, &tensors[..1], Ending::Silu)?, self.gated(gpu, &tensors[1..], Ending::Multiply)?],
+            Parts::Experts(tensors) => {
+                let segment = self.segment(gpu, &tensors.chunks(1).collect::<Vec<_>>(), tensors[0].rows(), stacked_row)?;
+                vec![Sweep { segments: vec![segment], ending: None }]
+            }
+            Parts::Gated(pair) => self.gated(gpu, std::slice::from_ref(pair))?,
+            Parts::GatedExperts(pairs) => self.gated(gpu, pairs)?,
         };
         let entry = self.open_entry(Entry::default(), Fault::Weights(name.into()));
         let (rows, tiles) = (tensors.iter().map(Tensor::rows).sum(), tensors[0].columns().div_ceil(TILE_COLUMNS));
@@ -68,49 +89,33 @@ impl Weights {
     }
 
     fn stacked(&mut self, gpu: &mut Gpu, tensors: &[Tensor]) -> Result<Sweep> {
-        let (mut sweep, mut first_output) = (Sweep { formats: Vec::new(), segments: Vec::new(), ending: None }, 0);
+        let (mut segments, mut first_output) = (Vec::new(), 0);
         for run in tensors.chunk_by(|a, b| format_of(a) == format_of(b)) {
             let rows: usize = run.iter().map(Tensor::rows).sum();
-            let source = |mut row: usize| {
-                run.iter().find_map(|tensor| match row.checked_sub(tensor.rows()) {
-                    Some(later) => {
-                        row = later;
-                        None
-                    }
-                    None => Some((tensor, row)),
-                })
-            };
-            sweep.segments.push(Segment { first_output, ..self.segment(gpu, &run[0], rows, source)? });
-            sweep.formats.push(format_of(&run[0]));
+            let (format, segment) = self.segment(gpu, &[run], rows, stacked_row)?;
+            segments.push((format, Segment { first_output, ..segment }));
             first_output += rows as u32;
         }
-        Ok(sweep)
+        Ok(Sweep { segments, ending: None })
     }
 
-    /// The rows of `tensors` in turn, in the order in which a prefill operand holds their results.
-    fn gated(&mut self, gpu: &mut Gpu, tensors: &[Tensor], ending: Ending) -> Result<Sweep> {
-        let source = |row: usize| {
-            let (tensor, row) = (&tensors[row % tensors.len()], column_at(row / tensors.len()));
-            (row < tensor.rows()).then_some((tensor, row))
+    fn gated(&mut self, gpu: &mut Gpu, pairs: &[[Tensor; 2]]) -> Result<Vec<Sweep>> {
+        let alike = format_of(&pairs[0][0]) == format_of(&pairs[0][1]);
+        let parts = if alike { vec![(0..2, Ending::Swiglu)] } else { vec![(0..1, Ending::Silu), (1..2, Ending::Multiply)] };
+        let sweep = |(part, ending): (std::ops::Range<usize>, _)| {
+            let experts: Vec<_> = pairs.iter().map(|pair| &pair[part.clone()]).collect();
+            let rows = part.len() * pairs[0][0].rows().next_multiple_of(TILE_COLUMNS);
+            Ok(Sweep { segments: vec![self.segment(gpu, &experts, rows, gated_row)?], ending: Some(ending) })
         };
-        let rows = tensors.len() * tensors[0].rows().next_multiple_of(TILE_COLUMNS);
-        let segment = self.segment(gpu, &tensors[0], rows, source)?;
-        Ok(Sweep { formats: vec![format_of(&tensors[0])], segments: vec![segment], ending: Some(ending) })
+        parts.into_iter().map(sweep).collect()
     }
 
-    fn segment<'a>(
-        &mut self,
-        gpu: &mut Gpu,
-        like: &Tensor,
-        rows: usize,
-        source: impl Fn(usize) -> Option<(&'a Tensor, usize)> + Sync,
-    ) -> Result<Segment> {
-        let size = pack(format_of(like), rows, like.columns(), source, &mut self.packed)?;
-        let tiles = gpu.upload(&self.packed)?;
-        Ok(Segment { tiles, sums: tiles + size as Address, strips: rows.div_ceil(STRIP_ROWS) as u32, ..Segment::default() })
+    /// Uploads `rows` rows for each of `experts`, as `source` takes them from that expert's tensors.
+    fn segment(&mut self, gpu: &mut Gpu, experts: &[&[Tensor]], rows: usize, source: fn(&[Tensor], usize) -> Source) -> Result<(Format, Segment)> {
+        let (like, rows) = (&experts[0][0], rows.next_multiple_of(STRIP_ROWS));
+        let source = |row: usize| source(experts[row / rows], row % rows);
+        let size = pack(format_of(like), experts.len() * rows / STRIP_ROWS, like.columns(), source, &mut self.packed)?;
+        let tiles = gpu.upload(&self.packed[..size + 4 * experts.len() * rows / STRIP_ROWS])?;
+        Ok((format_of(like), Segment { tiles, sums: tiles + size as Address, strips: (rows / STRIP_ROWS) as u32, ..Segment::default() }))
     }
-}
-
-fn format_of(tensor: &Tensor) -> Format {
-    device_format(tensor.format())
 }

@@ -11,12 +11,6 @@ constexpr int HEAD_SLABS = (HEAD_SIZE + 63) / 64;
 constexpr int TILE_CHUNKS = HEAD_SLABS * PAGE_TOKENS * 8;
 constexpr int KEYS = 0, VALUES = 1;
 
-// Weights that a later kernel starts with.
-struct Ahead {
-    const u8* start;
-    u64 bytes;
-};
-
 struct Attention {
     const Step* step;
     const float* qkv;
@@ -28,10 +22,21 @@ struct Attention {
     u32* queries;     // prefill: f16 pairs by row and head
     float* partials;  // decode: each split's weighted values, then its maximum and its total weight
     Operand output;
-    Ahead ahead[2];
     int qkv_pitch;
     float query_epsilon, key_epsilon;
     int unused;
+
+    // The gates for a pair of a row's results, from an even column.
+    INLINE float2 gates(int row, int column) const {
+        if (!GATED) return {};
+        return __ldcg(reinterpret_cast<const float2*>(qkv + u64(row) * qkv_pitch + (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE + column));
+    }
+
+    template <bool PREFILL>
+    INLINE void write(int row, int column, float2 pair, float scale, float2 gates) const {
+        float2 scales = GATED ? float2{scale * sigmoid(gates.x), scale * sigmoid(gates.y)} : float2{scale, scale};
+        *reinterpret_cast<u32*>(output.at<PREFILL>(row, place_of<PREFILL>(column))) = pack(pair.x * scales.x, pair.y * scales.y);
+    }
 
     INLINE u64 tile_index(u32 page, int kv_head, int kind) const { return (u64(page) * KV_HEADS + kv_head) * 2 + kind; }
     INLINE uint4* tile(u32 page, int kv_head, int kind) const { return cache + tile_index(page, kv_head, kind) * TILE_CHUNKS; }
@@ -119,7 +124,7 @@ INLINE u32 tile_balance(const uint4* tile, u32 expected) {
 
 // A warp's 16 queries on their way over the keys. Lane 4g + t has queries g and g + 8.
 struct Flash {
-    static constexpr float SCALE = SCORE_SCALE;  // log2(e) / sqrt(HEAD_SIZE)
+    static constexpr float SCALE = SCORE_SCALE;  // in powers of 2
     float values[HEAD_SLABS * 32] = {};
     float most[2] = {-1e30f, -1e30f};  // scaled
     float total[2] = {};               // this lane's share

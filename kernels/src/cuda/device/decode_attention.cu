@@ -15,20 +15,6 @@ struct Shared {
     uint4 queries[HEAD_SLABS * 16 * 8];
 };
 
-// A short context leaves the memory bus idle, so each block brings a part of the coming weights into L2.
-INLINE void fetch_ahead(const Attention& job) {
-#if HOPPER
-    constexpr u32 RUN = 4096;
-    if (blockIdx.z != 0 || threadIdx.x >= 32) return;
-    UNROLL for (Ahead ahead : job.ahead) {
-        u32 at = (threadIdx.x * KV_HEADS * SPLITS + blockIdx.y * KV_HEADS + blockIdx.x) * RUN;
-        for (; at + RUN <= ahead.bytes; at += 32 * KV_HEADS * SPLITS * RUN) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(ahead.start + at), "n"(RUN));
-        }
-    }
-#endif
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention(const __grid_constant__ Attention job) {
     Shared& shared = shared_memory<Shared>();
     const int kv_head = blockIdx.x, split = blockIdx.y, row = blockIdx.z, own = warp();
@@ -36,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention
     const Sequence sequence = job.step->sequence_of(row);
     const int length = position_of(sequence, row) + 1;
     constexpr int STRIDE = SPLITS * PAGE_TOKENS;
-    if (split * PAGE_TOKENS >= length) return fetch_ahead(job);
+    if (split * PAGE_TOKENS >= length) return;
     const u32* pages = job.step->pages(sequence);
 
     // The checksum of one token of the tiles that were fetched last; it is not needed until the next fetch.
@@ -113,5 +99,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention
         if (pair == 0) partial[HEAD_SIZE / 2] = {merged.most, merged.total};
     }
     settle(job.ledger, balance - expected);
-    fetch_ahead(job);
 }

@@ -1,112 +1,126 @@
 // Multiplies up to ROWS (1, 8 or 16) rows by a matrix, at the speed at which the weights can be read.
 //
-// A block takes every n-th strip of one segment. Its WARPS warps split the strip's TILES tiles between them,
-// each streaming its own through a private ring of STAGES slots, which it starts to fill before the kernel
-// ahead has ended. The warps' sums are then added in a fixed order. Tensor cores treat the rows alike and
-// apart, so a row's bits do not depend on ROWS. A single row is kept in shared memory, and normed here.
+// A block takes every n-th strip of one segment. Their tiles are dealt in turn to WARPS warps, and one more
+// warp fetches each round of them into a ring, starting before the kernel ahead has ended. A strip's partial
+// sums are added in an order that depends only on WARPS. Tensor cores treat the rows alike and apart, so a
+// row's bits do not depend on ROWS. A single row is kept in shared memory, and normed here.
+//
+// With ROUTED, each row has blocks of its own, and its chosen experts form one matrix: one below the other
+// for gate and up, whose results take the routing weights, and side by side for down.
 #include "product.cuh"
-#if HOPPER
-#include "hopper.cuh"
+#if ROUTED
+#include "routing.cuh"
 #endif
 
-constexpr int ROW_GROUPS = (ROWS + 7) / 8;
+constexpr int ROW_GROUPS = (ROWS + 7) / 8, THREADS = WARPS * 32;
 // Strips whose sums are added up at one time.
 constexpr int BATCH = 16 / ROWS;
 
 struct Shared {
-    uint4 ring[WARPS][STAGES][SLOT_BYTES / 16];
+    uint4 ring[RING_BYTES / 16];
     uint4 row[ROWS == 1 ? TILES * TILE_COLUMNS / 8 : 1];
     float2 sums[WARPS][BATCH * ROWS * 8];
-#if HOPPER
-    Barrier filled[WARPS][STAGES];
-#endif
+    RingBarriers barriers;
+    int experts[32];
+    float expert_weights[32];
+    u32 balances[WARPS + 1];
     float tile_squares[TILES];
-    u32 balances[WARPS];
+};
+
+// This block's strips.
+template <typename Format>
+struct Share {
+    static constexpr int ROUND_CHUNKS = WARPS * TILE_CHUNKS<Format>;
+    static constexpr int SLOTS = RING_BYTES / 16 / ROUND_CHUNKS < MAX_SLOTS ? RING_BYTES / 16 / ROUND_CHUNKS : MAX_SLOTS;
+    const Segment& segment;
+    int first, count;
+
+    INLINE Share(const Segment& segment)
+        : segment(segment), first(blockIdx.x - segment.first_share), count((segment.strips - first + segment.shares - 1) / segment.shares) {}
+
+    INLINE int strip(int index) const { return first + index * segment.shares; }
 };
 
 // With dependent launch, two kernels share a processor. The later one holds back its first fetches until the
 // earlier has issued its last: sooner, they would only delay it, and now they cover the gap between the two.
 // The earlier never waits for the later, and results do not depend on the timing.
 struct Baton {
-    volatile u32* held = nullptr;
+    volatile u32* held;
 
     INLINE Baton(const Product& product) {
-#if DEPENDENT_LAUNCH
-        if (threadIdx.x == 0) {
-            u32 processor;
-            asm("mov.u32 %0, %smid;" : "=r"(processor));
-            held = product.batons + processor % 256;
+        if (!DEPENDENT_LAUNCH) return;
+        u32 processor;
+        asm("mov.u32 %0, %smid;" : "=r"(processor));
+        held = product.batons + processor % 256;
+        if (lane() == 0) {
             while (*held == product.launch - 1) __nanosleep(100);
             *held = product.launch;
         }
-        __syncthreads();
-#endif
+        __syncwarp();
     }
 
     INLINE void pass() {
-        if (held) *held = 0;
-        held = nullptr;
+        if (DEPENDENT_LAUNCH && lane() == 0) *held = 0;
     }
 };
 
-// One warp's tiles, in the order in which it multiplies them.
+// The stored strip that holds a tile of one of the matrix's strips.
+INLINE u32 stored_strip(const Product& product, const Shared& shared, u32 strip, u32 tile) {
+    if (!ROUTED) return strip;
+    if (!NORMS) return shared.experts[tile / STORED_TILES] * product.expert_strips + strip;
+    return shared.experts[strip / product.expert_strips] * product.expert_strips + strip % product.expert_strips;
+}
+
+// Returns this lane's part of what the tiles should sum to.
 template <typename Format>
-struct TileStream {
-    Shared& shared;
-    const Segment& segment;
-    int own, strip, tile;
-    int slot = 0, round = 0;
-
-    INLINE TileStream(Shared& shared, const Segment& segment, int first_strip)
-        : shared(shared), segment(segment), own(warp()), strip(first_strip), tile(own) {
-#if HOPPER
-        if (lane() < STAGES) shared.filled[own][lane()].init(1);
-        publish_shared();
-#endif
-        UNROLL for (int stage = 0; stage < STAGES; stage++) refill();
-        round = 0;
+INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& share) {
+#if ROUTED
+    // The logits are from the kernel ahead for gate and up, and from one that has ended for down.
+    if (NORMS) await_inputs();
+    Choice choice = choose(product.logits + blockIdx.y * product.logits_pitch);
+    if (lane() >= product.first_choice) {
+        shared.experts[lane() - product.first_choice] = choice.expert - product.first_expert;
+        shared.expert_weights[lane() - product.first_choice] = choice.weight;
     }
-
-    INLINE const uint4* next() {
-#if HOPPER
-        shared.filled[own][slot].wait(round);
-#else
-        await_copies<STAGES - 1>();
-        __syncwarp();
+    __threadfence_block();
+    __syncwarp();
 #endif
-        return shared.ring[own][slot];
+    constexpr int SLOTS = Share<Format>::SLOTS;
+    // More than this in flight would gain no bandwidth, and make every other read wait in a longer queue.
+    constexpr int AHEAD = (FLIGHT_BYTES / 16 + Share<Format>::ROUND_CHUNKS - 1) / Share<Format>::ROUND_CHUNKS;
+    Ring<SLOTS> ring{shared.barriers}, arrived{shared.barriers};
+    Baton baton(product);
+    for (int first = 0; first < share.count * TILES; first += WARPS) {
+        int pieces = min(WARPS, share.count * TILES - first);
+        u32 own = first + min(lane(), pieces - 1u), tile = own % TILES;
+        u64 stored = stored_strip(product, shared, share.strip(own / TILES), tile) * STORED_TILES + tile % STORED_TILES;
+        if (AHEAD < SLOTS && first >= AHEAD * WARPS) arrived.await_filled(), arrived.advance();
+        uint4* slot = shared.ring + ring.slot * Share<Format>::ROUND_CHUNKS;
+        ring.template fill<TILE_CHUNKS<Format>, true>(slot, share.segment.tiles + stored * TILE_CHUNKS<Format>, pieces);
     }
-
-    // Gives up the current slot to a later tile, if there is one.
-    INLINE void refill() {
-        __syncwarp();
-        if (strip < segment.strips) {
-            const uint4* from = segment.tiles + u64(u32(strip * TILES + tile)) * TILE_CHUNKS<Format>;
-#if HOPPER
-            if (elected()) shared.filled[own][slot].template copy<true>(shared.ring[own][slot], from, 16 * TILE_CHUNKS<Format>);
-#else
-            from = opaque(from + lane());
-            each_own_chunk<Format>([&](int at) { copy_async(shared.ring[own][slot] + lane() + at, from + at); });
-#endif
-            tile += WARPS;
-            if (tile >= TILES) tile = own, strip += segment.shares;
-        }
-        if (!HOPPER) commit_copies();
-        if (++slot == STAGES) slot = 0, round++;
+    baton.pass();
+    constexpr int SIDE_BY_SIDE = TILES / STORED_TILES;
+    u32 expected = 0;
+    for (u32 index = lane(); index < share.count * SIDE_BY_SIDE; index += 32) {
+        expected += share.segment.sums[stored_strip(product, shared, share.strip(index / SIDE_BY_SIDE), index % SIDE_BY_SIDE * STORED_TILES)];
     }
-};
+    finish_filling();
+    return expected;
+}
 
-// Each warp stages only the tiles that it will multiply.
 INLINE void stage_row(const Product& product, Shared& shared) {
     if constexpr (NORMS) {
-        normalize_row<false, TILES, WARPS>(product.normed, 0, shared.tile_squares, [] { await_inputs(); },
-                                           [&](int place, uint4 values) { shared.row[place / 8] = values; });
+        normalize_row<false, TILES, WARPS>(product.normed, blockIdx.y, shared.tile_squares, [&](int place, uint4 values) { shared.row[place / 8] = values; });
     } else {
         await_inputs();
-        UNROLL for (int chunk = threadIdx.x; ROWS == 1 && chunk < TILES * 32; chunk += WARPS * 32) {
-            shared.row[chunk] = reinterpret_cast<const uint4*>(product.input.values)[chunk];
+        const uint4* row = reinterpret_cast<const uint4*>(product.input.at<false>(blockIdx.y, 0));
+        UNROLL for (int first = 0; ROWS == 1 && first < TILES * 32; first += THREADS) {
+            if (first + threadIdx.x < TILES * 32) copy_async(shared.row + first + threadIdx.x, row + first + threadIdx.x);
         }
+        commit_copies();
+        await_copies<0>();
     }
+    team_barrier<WARPS>();
 }
 
 // Returns this lane's part of the tile's checksum.
@@ -127,65 +141,73 @@ INLINE u32 multiply_tile(const uint4* weights, const uint4* const (&inputs)[ROW_
     return tile_sum<Format>(weights);
 }
 
+// Returns this lane's part of what the tiles summed to.
 template <typename Format>
-INLINE void multiply(const Product& product, const Segment& segment, int rows) {
-    Shared& shared = shared_memory<Shared>();
-    const int own = warp(), first_strip = blockIdx.x - segment.first_share;
-    u32 balance = 0;
-    for (int strip = first_strip + threadIdx.x * segment.shares; strip < segment.strips; strip += WARPS * 32 * segment.shares) {
-        balance -= segment.sums[strip];
-    }
-    Baton baton(product);
-    TileStream<Format> stream(shared, segment, first_strip);
-    stage_row(product, shared);
-    __syncwarp();
-
+INLINE u32 multiply(const Product& product, Shared& shared, const Share<Format>& share, int rows) {
+    const int own = warp();
     const uint4* inputs[ROW_GROUPS];
     UNROLL for (int group = 0; group < ROW_GROUPS; group++) {
         const f16* row = product.input.at<false>(min(int(group * 8 + lane() / 4), rows - 1), 0);
         inputs[group] = (ROWS == 1 ? shared.row : reinterpret_cast<const uint4*>(row)) + lane() % 4;
     }
     // Each thread ends with some of a batch's pairs of sums, which are numbered by strip, row and lane.
-    constexpr int ENDINGS = (BATCH * ROWS * 8 + WARPS * 32 - 1) / (WARPS * 32);
-    auto each_ending = [&](int strip, auto visit) {
-        UNROLL for (int i = 0, pair = threadIdx.x; i < ENDINGS; i++, pair += WARPS * 32) {
-            int ending_strip = strip + pair / (ROWS * 8) * segment.shares, row = pair / 8 % ROWS;
-            if (pair >= BATCH * ROWS * 8 || ending_strip >= segment.strips || row >= rows) continue;
-            visit(i, pair, row, Outputs<false>{product, product.ending, segment.first_output + ending_strip * STRIP_ROWS + pair % 8 * 2});
+    constexpr int ENDINGS = (BATCH * ROWS * 8 + THREADS - 1) / THREADS;
+    auto each_ending = [&](int batch, auto visit) {
+        UNROLL for (int i = 0, pair = threadIdx.x; i < ENDINGS; i++, pair += THREADS) {
+            int index = batch + pair / (ROWS * 8), row = pair / 8 % ROWS + blockIdx.y;
+            if (pair >= BATCH * ROWS * 8 || index >= share.count || row >= rows) continue;
+            visit(i, pair, row, Outputs<false>{product, share.segment.first_output + share.strip(index) * STRIP_ROWS + pair % 8 * 2});
         }
     };
-    for (int strip = first_strip; strip < segment.strips; strip += BATCH * segment.shares) {
+    stage_row(product, shared);
+
+    Ring<Share<Format>::SLOTS> ring{shared.barriers};
+    u32 checksum = 0, index = own / TILES, tile = own % TILES;
+    for (int batch = 0; batch < share.count; batch += BATCH) {
         float2 priors[ENDINGS];
-        each_ending(strip, [&](int i, int, int row, Outputs<false> outputs) { priors[i] = outputs.prior(row); });
-        _Pragma("unroll 1") for (int index = 0; index < BATCH && strip + index * segment.shares < segment.strips; index++) {
+        each_ending(batch, [&](int i, int, int row, Outputs<false> outputs) { priors[i] = outputs.prior(row); });
+        if (batch > 0) team_barrier<WARPS>();
+        for (u32 end = min(batch + BATCH, share.count); index < end; index += tile / TILES, tile %= TILES) {
             float sums[ROW_GROUPS][4] = {};
-            _Pragma("unroll 1") for (int tile = own; tile < TILES; tile += WARPS) {
-                balance += multiply_tile<Format>(stream.next(), inputs, tile, sums);
-                stream.refill();
-                if (stream.strip + EARLY * segment.shares >= segment.strips) baton.pass();
+            float2* partial = shared.sums[tile] + (index - batch) * ROWS * 8 + lane() / 4;
+            _Pragma("unroll 1") for (; tile < TILES; tile += WARPS) {
+                ring.await_filled();
+                checksum += multiply_tile<Format>(shared.ring + (ring.slot * WARPS + own) * TILE_CHUNKS<Format>, inputs, tile, sums);
+                ring.release();
             }
-            if (index == 0 && strip != first_strip) __syncthreads();
             UNROLL for (int i = 0; i < 2 * ROW_GROUPS; i++) {
                 int row = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-                if (row < ROWS) shared.sums[own][(index * ROWS + row) * 8 + lane() / 4] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
+                if (row < ROWS) partial[row * 8] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
             }
         }
-        __syncthreads();
-        each_ending(strip, [&](int i, int pair, int row, Outputs<false> outputs) {
+        team_barrier<WARPS>();
+        each_ending(batch, [&](int i, int pair, int row, Outputs<false> outputs) {
             float2 total = {0, 0};
-            UNROLL for (auto& sums : shared.sums) total = {total.x + sums[pair].x, total.y + sums[pair].y};
-            outputs.write(row, total, priors[i]);
+            UNROLL for (int part = 0; part < WARPS && part < TILES; part++) {
+                total = {total.x + shared.sums[part][pair].x, total.y + shared.sums[part][pair].y};
+            }
+            // The routing weight goes on the up projection.
+            float weight = ROUTED && NORMS ? shared.expert_weights[outputs.output / STRIP_ROWS / product.expert_strips] : 1;
+            outputs.write(row, {ENDING == MULTIPLY ? total.x * weight : total.x, ENDING == SILU ? total.y : total.y * weight}, priors[i]);
         });
     }
-    // Each warp's balance is arbitrary, so they are added up here to spare the ledger the atomics.
-    balance = across_lanes(balance, Add());
-    if (lane() == 0) shared.balances[own] = balance;
-    __syncthreads();
-    if (own == 0) settle(product.ledger, lane() < WARPS ? shared.balances[lane()] : 0);
+    return checksum;
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) decode_product(const __grid_constant__ Product product) {
+extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT) decode_product(const __grid_constant__ Product product) {
+    Shared& shared = shared_memory<Shared>();
+    shared.barriers.init(WARPS);
     int rows = *product.rows;
-    if (rows == 0) return await_inputs();
-    with_segment(product, blockIdx.x, [&](auto kind, const Segment& segment) { multiply<typename decltype(kind)::Type>(product, segment, rows); });
+    if (blockIdx.y >= rows) return await_inputs();
+    __syncthreads();
+    u32 balance;
+    with_segment(product, blockIdx.x, [&](auto kind, const Segment& segment) {
+        Share<typename decltype(kind)::Type> share(segment);
+        balance = warp() == WARPS ? -supply(product, shared, share) : multiply(product, shared, share, rows);
+    });
+    // Each warp's balance is arbitrary, so they are added up here to spare the ledger the atomics.
+    balance = across_lanes(balance, Add());
+    if (lane() == 0) shared.balances[threadIdx.x / 32] = balance;
+    __syncthreads();
+    if (warp() == 0) settle(product.ledger, lane() <= WARPS ? shared.balances[lane()] : 0);
 }

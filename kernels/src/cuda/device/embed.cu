@@ -1,5 +1,5 @@
 // Looks up each row's token. One block for each row, which checks the whole strip that holds the token.
-#include "formats.cuh"
+#include "lookup_formats.cuh"
 #include "step.cuh"
 
 struct Embed {
@@ -9,6 +9,8 @@ struct Embed {
     const u32* sums;
     u32* ledger;
     float* output;
+    float scale;
+    int unused;
 };
 
 extern "C" __global__ void embed(const __grid_constant__ Embed job) {
@@ -24,7 +26,7 @@ extern "C" __global__ void embed(const __grid_constant__ Embed job) {
         Piece pairs;
         FORMAT(Span{strip + piece / 16 * TILE_CHUNKS, token % STRIP_ROWS, piece / 4 % 4}).decode(piece % 4, pairs);
         float2* output = reinterpret_cast<float2*>(job.output + u64(row) * TILES * TILE_COLUMNS) + piece * 8;
-        UNROLL for (int i = 0; i < 8; i++) output[i] = unpack(pairs[i]);
+        UNROLL for (int i = 0; i < 8; i++) output[i] = {unpack(pairs[i]).x * job.scale, unpack(pairs[i]).y * job.scale};
     }
     u32 balance = threadIdx.x == 0 ? -job.sums[token / STRIP_ROWS] : 0;
     _Pragma("unroll 8") for (int chunk = threadIdx.x; chunk < TILES * TILE_CHUNKS; chunk += blockDim.x) {

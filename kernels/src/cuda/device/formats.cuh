@@ -5,10 +5,7 @@
 // share a row, each with a span of 64 columns, so a lane needs few of the row's scales. A format is made
 // from a span, which reads those scales, and `decode` gives one piece of it: 16 values, as 8 pairs of f16.
 #pragma once
-#include "ptx.cuh"
-
-constexpr int STRIP_ROWS = 16;
-constexpr int TILE_COLUMNS = 256;
+#include "operand.cuh"
 
 struct Span {
     const uint4* tile;
@@ -32,18 +29,13 @@ typedef u32 Piece[8];
 constexpr u32 WHOLE = 0x64006400, SIXTEENTHS = 0x54005400;
 
 // (code - zero) * scale + offset for the 16 bytes of `codes`, where `base` is WHOLE or SIXTEENTHS.
-template <int ZERO, bool OFFSET = false>
-INLINE void scale_codes(uint4 codes, u32 base, u32 scale, Piece& out, u32 offset = 0) {
-    u32 zero = base + (base == WHOLE ? ZERO : ZERO * 16) * 0x10001;
+template <bool OFFSET = false>
+INLINE void scale_codes(uint4 codes, u32 base, u32 zero, u32 scale, Piece& out, u32 offset = 0) {
+    zero = base + zero * (base == WHOLE ? 0x010001 : 0x100010);
     UNROLL for (int i = 0; i < 8; i++) {
         u32 pair = pair_subtract(__byte_perm(word(codes, i / 2), base, i % 2 ? 0x5352 : 0x5150), zero);
         out[i] = OFFSET ? pair_multiply_add(pair, scale, offset) : pair_multiply(pair, scale);
     }
-}
-
-template <typename Change>
-INLINE uint4 each_word(Change change) {
-    return {change(0), change(1), change(2), change(3)};
 }
 
 // Bits `shift` to `shift + BITS` of each byte, moved to start at bit `TO`.
@@ -55,15 +47,11 @@ INLINE u32 byte_field(u32 bytes, int shift) {
 // Four bits, one to a byte, at bit 4.
 INLINE u32 spread_bits(u32 bits) { return (bits & 15) * 0x02040810 & 0x10101010; }
 
-INLINE void scale_signed(uint4 codes, u32 scale, Piece& out) {
-    scale_codes<128>(each_word([&](int i) { return word(codes, i) ^ 0x80808080; }), WHOLE, scale, out);
-}
-
 // The low or high halves of 16 bytes, each scaled where it stands.
-template <int ZERO, bool OFFSET = false>
-INLINE void scale_nibbles(uint4 bytes, bool high, u32 scale, Piece& out, u32 offset = 0) {
+template <bool OFFSET = false>
+INLINE void scale_nibbles(uint4 bytes, bool high, u32 zero, u32 scale, Piece& out, u32 offset = 0) {
     u32 mask = high ? 0xf0f0f0f0 : 0x0f0f0f0f;
-    scale_codes<ZERO, OFFSET>(each_word([&](int i) { return word(bytes, i) & mask; }), high ? SIXTEENTHS : WHOLE, scale, out, offset);
+    scale_codes<OFFSET>(each_word([&](int i) { return word(bytes, i) & mask; }), high ? SIXTEENTHS : WHOLE, zero, scale, out, offset);
 }
 
 // F32 and BF16 weights are rounded to this when they are loaded.
@@ -75,76 +63,113 @@ struct F16 : Span {
     }
 };
 
-// A format with an f16 scale before each 32 values.
-struct SmallBlocks : Span {
+// A format with a scale for each 32 values.
+struct BlockScales : Span {
     u32 scales;
-    INLINE SmallBlocks(Span span) : Span(span), scales(read<u32, 0, 16>(quarter)) {}
+    INLINE BlockScales(Span span, u32 scales) : Span(span), scales(scales) {}
+    // For one in which they are f16, and come first.
+    INLINE BlockScales(Span span) : BlockScales(span, span.read<u32, 0, 16>(span.quarter)) {}
     INLINE u32 scale(int piece) const { return piece / 2 ? both_high(scales) : both_low(scales); }
 };
 
-struct Q4_0 : SmallBlocks {
+// A piece of a block of 32 whose fifth bits are in the field that starts at BEFORE, with the nibbles behind it.
+template <int BEFORE>
+INLINE uint4 five_bit_codes(const Span& span, int piece) {
+    u32 block = span.quarter * 2 + piece / 2, high = span.read<u32, BEFORE, 32>(block) >> piece % 2 * 16;
+    uint4 low = span.read<uint4, BEFORE + 32, 128>(block);
+    return each_word([&](int i) { return byte_field<4>(word(low, i), piece % 2 * 4) | spread_bits(high >> 4 * i); });
+}
+
+struct Q4_0 : BlockScales {
     static constexpr int BYTES = 144;
-    using SmallBlocks::SmallBlocks;
+    using BlockScales::BlockScales;
     INLINE void decode(int piece, Piece& out) const {
-        scale_nibbles<8>(read<uint4, 16, 128>(quarter * 2 + piece / 2), piece % 2, scale(piece), out);
+        scale_nibbles(read<uint4, 16, 128>(quarter * 2 + piece / 2), piece % 2, 8, scale(piece), out);
     }
 };
 
-struct Q5_0 : SmallBlocks {
+struct Q5_0 : BlockScales {
     static constexpr int BYTES = 176;
-    using SmallBlocks::SmallBlocks;
-    INLINE void decode(int piece, Piece& out) const {
-        u32 block = quarter * 2 + piece / 2, high = read<u32, 16, 32>(block) >> piece % 2 * 16;
-        uint4 low = read<uint4, 48, 128>(block);
-        auto code = [&](int i) { return byte_field<4>(word(low, i), piece % 2 * 4) | spread_bits(high >> 4 * i); };
-        scale_codes<16>(each_word(code), WHOLE, scale(piece), out);
-    }
+    using BlockScales::BlockScales;
+    INLINE void decode(int piece, Piece& out) const { scale_codes(five_bit_codes<16>(*this, piece), WHOLE, 16, scale(piece), out); }
 };
 
-struct Q8_0 : SmallBlocks {
+struct Q8_0 : BlockScales {
     static constexpr int BYTES = 272;
-    using SmallBlocks::SmallBlocks;
+    using BlockScales::BlockScales;
     INLINE void decode(int piece, Piece& out) const {
-        scale_signed(read<uint4, 16, 256>(quarter * 4 + piece), scale(piece), out);
+        uint4 codes = read<uint4, 16, 256>(quarter * 4 + piece);
+        scale_codes(each_word([&](int i) { return word(codes, i) ^ 0x80808080; }), WHOLE, 128, scale(piece), out);
     }
 };
 
-// Q4_K and Q5_K: two halves, then a 6-bit scale and a 6-bit minimum for each 32 values.
-struct WithMinimums : Span {
-    u32 first, second;  // for each half of the span: the scale, and then the offset
+struct INT4_G32 : BlockScales {
+    static constexpr int BYTES = 152;
+    using BlockScales::BlockScales;
+    INLINE void decode(int piece, Piece& out) const {
+        u32 block = quarter * 2 + piece / 2;
+        scale_nibbles(read<uint4, 24, 128>(block), piece % 2, read<u8, 16, 8>(block), scale(piece), out);
+    }
+};
 
-    INLINE WithMinimums(Span span) : Span(span) {
+struct INT4_G128 : Span {
+    static constexpr int BYTES = 134;
+    u32 scale, zero;
+    INLINE INT4_G128(Span span) : Span(span), scale(both_low(read<f16, 0, 4>(quarter / 2))), zero(read<u8, 4, 2>(quarter / 2)) {}
+    INLINE void decode(int piece, Piece& out) const {
+        scale_nibbles(read<uint4, 6, 128>(quarter * 2 + piece / 2), piece % 2, zero, scale, out);
+    }
+};
+
+// A format with a scale and an offset for each 32 values.
+struct BlockOffsets : Span {
+    uint2 halves;  // for each half of the span: the scale, and then the offset
+    INLINE u32 scale(int piece) const { return both_low(piece / 2 ? halves.y : halves.x); }
+    INLINE u32 offset(int piece) const { return both_high(piece / 2 ? halves.y : halves.x); }
+};
+
+struct Q4_1 : BlockOffsets {
+    static constexpr int BYTES = 160;
+    INLINE Q4_1(Span span) : BlockOffsets{span, span.read<uint2, 0, 32>(span.quarter)} {}
+    INLINE void decode(int piece, Piece& out) const {
+        scale_nibbles<true>(read<uint4, 32, 128>(quarter * 2 + piece / 2), piece % 2, 0, scale(piece), out, offset(piece));
+    }
+};
+
+struct Q5_1 : Q4_1 {
+    static constexpr int BYTES = 192;
+    using Q4_1::Q4_1;
+    INLINE void decode(int piece, Piece& out) const {
+        scale_codes<true>(five_bit_codes<32>(*this, piece), WHOLE, 0, scale(piece), out, offset(piece));
+    }
+};
+
+struct Q4_K : BlockOffsets {
+    static constexpr int BYTES = 144;
+    INLINE Q4_K(Span span) : BlockOffsets{span} {
         uint4 head = read<uint4, 0, 16>(0);
         // The span's two scales and then its two minimums. The later four of each are split over two bytes.
         u32 pick = quarter % 2 ? 0x7632 : 0x5410;
         u32 early = __byte_perm(head.y, head.z, pick);
         u32 late = byte_field<4>(__byte_perm(head.w, head.w >> 4, pick), 0) | byte_field<2, 4>(early, 6);
         u32 four = quarter < 2 ? byte_field<6>(early, 0) : late, units = head.x ^ 0x80000000;
-        first = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5250), WHOLE), units);
-        second = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5351), WHOLE), units);
+        halves.x = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5250), WHOLE), units);
+        halves.y = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5351), WHOLE), units);
     }
-
-    INLINE u32 scale(int piece) const { return both_low(piece / 2 ? second : first); }
-    INLINE u32 offset(int piece) const { return both_high(piece / 2 ? second : first); }
-};
-
-struct Q4_K : WithMinimums {
-    static constexpr int BYTES = 144;
-    using WithMinimums::WithMinimums;
     INLINE void decode(int piece, Piece& out) const {
-        scale_nibbles<0, true>(read<uint4, 16, 128>(quarter * 2 + piece % 2), piece / 2, scale(piece), out, offset(piece));
+        scale_nibbles<true>(read<uint4, 16, 128>(quarter * 2 + piece % 2), piece / 2, 0, scale(piece), out, offset(piece));
     }
 };
 
-struct Q5_K : WithMinimums {
+struct Q5_K : Q4_K {
     static constexpr int BYTES = 176;
-    using WithMinimums::WithMinimums;
+    using Q4_K::Q4_K;
     INLINE void decode(int piece, Piece& out) const {
         uint4 high = read<uint4, 16, 32>(piece % 2), low = read<uint4, 48, 128>(quarter * 2 + piece % 2);
         auto code = [&](int i) {
             return byte_field<4>(word(low, i), piece / 2 * 4) | byte_field<1, 4>(word(high, i), quarter * 2 + piece / 2);
         };
-        scale_codes<0, true>(each_word(code), WHOLE, scale(piece), out, offset(piece));
+        scale_codes<true>(each_word(code), WHOLE, 0, scale(piece), out, offset(piece));
     }
 };
 
@@ -152,11 +177,10 @@ struct Q5_K : WithMinimums {
 struct PieceScales : Span {
     u32 scales[2];
 
-    // From four bytes, less ZERO, times the f16 in the low half of `unit`.
-    template <int ZERO>
-    INLINE void set_scales(u32 bytes, u32 unit) {
+    // From four bytes, less `zero`, times the f16 in the low half of `unit`.
+    INLINE void set_scales(u32 bytes, u32 zero, u32 unit) {
         UNROLL for (int i = 0; i < 2; i++) {
-            scales[i] = pair_multiply(pair_subtract(__byte_perm(bytes, WHOLE, i ? 0x5352 : 0x5150), WHOLE + ZERO * 0x10001), both_low(unit));
+            scales[i] = pair_multiply(pair_subtract(__byte_perm(bytes, WHOLE, i ? 0x5352 : 0x5150), WHOLE + zero * 0x10001), both_low(unit));
         }
     }
 
@@ -164,23 +188,47 @@ struct PieceScales : Span {
         u32 pair = piece / 2 ? scales[1] : scales[0];
         return piece % 2 ? both_high(pair) : both_low(pair);
     }
+
+    // A piece's codes from the field of two bits for each value that starts at BEFORE, moved to bit TO.
+    template <int BEFORE, int TO = 0>
+    INLINE uint4 two_bit_codes(int piece) const {
+        uint4 bytes = read<uint4, BEFORE, 64>(quarter / 2 * 2 + piece % 2);
+        return each_word([&](int i) { return byte_field<2, TO>(word(bytes, i), quarter % 2 * 4 + piece / 2 * 2); });
+    }
+};
+
+struct Q2_K : PieceScales {
+    static constexpr int BYTES = 84;
+    PieceScales offsets;
+    INLINE Q2_K(Span span) : PieceScales{span}, offsets{span} {
+        u32 both = read<u32, 0, 16>(quarter), units = read<u32, 80, 4>(0) ^ 0x80000000;
+        set_scales(byte_field<4>(both, 0), 0, units);
+        offsets.set_scales(byte_field<4>(both, 4), 0, units >> 16);
+    }
+    INLINE void decode(int piece, Piece& out) const {
+        scale_codes<true>(two_bit_codes<16>(piece), WHOLE, 0, scale(piece), out, offsets.scale(piece));
+    }
+};
+
+struct Q3_K : PieceScales {
+    static constexpr int BYTES = 110;
+    INLINE Q3_K(Span span) : PieceScales{span} {
+        u32 low = byte_field<4>(read<u32, 96, 12>(quarter % 2), quarter / 2 * 4);
+        set_scales(low | byte_field<2, 4>(read<u32, 96, 12>(2), 2 * quarter), 32, read<f16, 108, 2>(0));
+    }
+    INLINE void decode(int piece, Piece& out) const {
+        uint4 low = two_bit_codes<32>(piece), high = read<uint4, 0, 32>(piece % 2);
+        auto code = [&](int i) { return word(low, i) | byte_field<1, 2>(word(high, i), quarter * 2 + piece / 2); };
+        scale_codes(each_word(code), WHOLE, 4, scale(piece), out);
+    }
 };
 
 struct Q6_K : PieceScales {
     static constexpr int BYTES = 210;
-    INLINE Q6_K(Span span) : PieceScales{span} {
-        set_scales<128>(read<u32, 192, 16>(quarter) ^ 0x80808080, read<f16, 208, 2>(0));
-    }
+    INLINE Q6_K(Span span) : PieceScales{span} { set_scales(read<u32, 192, 16>(quarter) ^ 0x80808080, 128, read<f16, 208, 2>(0)); }
     INLINE void decode(int piece, Piece& out) const {
-        u32 half = quarter / 2, shift = quarter % 2 * 4;
-        uint4 low = read<uint4, 0, 128>(half * 4 + piece), high = read<uint4, 128, 64>(half * 2 + piece % 2);
-        auto code = [&](int i) { return byte_field<4>(word(low, i), shift) | byte_field<2, 4>(word(high, i), shift + piece / 2 * 2); };
-        scale_codes<32>(each_word(code), WHOLE, scale(piece), out);
+        uint4 low = read<uint4, 0, 128>(quarter / 2 * 4 + piece), high = two_bit_codes<128, 4>(piece);
+        auto code = [&](int i) { return byte_field<4>(word(low, i), quarter % 2 * 4) | word(high, i); };
+        scale_codes(each_word(code), WHOLE, 32, scale(piece), out);
     }
-};
-
-// Names a format without making a span of it.
-template <typename Format>
-struct Kind {
-    using Type = Format;
 };

@@ -1,46 +1,6 @@
-// Hopper's warpgroup matrix instructions, bulk copies, and the barriers that go with them.
+// Hopper's warpgroup matrix instructions.
 #pragma once
-#include "ptx.cuh"
-
-struct Barrier {
-    u64 state;
-
-    INLINE void init(int arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    }
-
-    INLINE void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    // Arrives once the bytes have. If they are read ONCE, they push nothing else out of the L2 cache.
-    template <bool ONCE = false>
-    INLINE void copy(void* to, const void* from, u32 bytes) {
-        u64 policy;
-        if (ONCE) {
-            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        } else {
-            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-        }
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(policy) : "memory");
-    }
-
-    // Waits for the end of a round, counted from zero. Round -1 has always ended.
-    INLINE void wait(int round) {
-        asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(this)), "r"(round & 1) : "memory");
-    }
-};
-
-// True in one lane of the warp.
-INLINE bool elected() {
-    u32 chosen;
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
-    return chosen;
-}
-
-// Makes this thread's writes to shared memory visible to `wgmma` and to bulk copies.
-INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+#include "ring.cuh"
 
 // Describes a slab to `wgmma`: groups of eight rows are 1,024 bytes apart, with the 128-byte swizzle.
 INLINE u64 slab_descriptor(const void* start) {

@@ -2,11 +2,12 @@
 #include "attention.cuh"
 
 extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2) merge_splits(const __grid_constant__ Attention job) {
-    if (MERGE_EARLY) start_next_kernel();
     int head = blockIdx.x, row = blockIdx.y;
     if (row >= job.step->rows) return;
     int splits = min(SPLITS, position_of(job.step->sequence_of(row), row) / PAGE_TOKENS + 1);
     await_inputs();
+    const int column = head * HEAD_SIZE + threadIdx.x * 2;
+    float2 gates = job.gates(row, column);
     constexpr int BATCH = 12;
     Merged merged;
     for (int first = 0; first < splits; first += BATCH) {
@@ -19,7 +20,5 @@ extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2) merge_splits(const _
             if (first + i < splits) merged.add(values[i], weights[i]);
         }
     }
-    f16* output = job.output.at<false>(row, place_of<false>(head * HEAD_SIZE + threadIdx.x * 2));
-    float scale = __frcp_rn(merged.total);
-    *reinterpret_cast<u32*>(output) = pack(merged.values.x * scale, merged.values.y * scale);
+    job.write<false>(row, column, merged.values, __frcp_rn(merged.total), gates);
 }

@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) normalize(const __grid_
     __shared__ float tile_squares[TILES];
     int row = blockIdx.x;
     if (row >= *job.rows) return await_inputs();
-    normalize_row<PROMPT, TILES, WARPS>(job.normed, row, tile_squares, [] { await_inputs(); }, [&](int place, uint4 values) {
+    normalize_row<PROMPT, TILES, WARPS>(job.normed, row, tile_squares, [&](int place, uint4 values) {
         *reinterpret_cast<uint4*>(job.output.at<PROMPT>(row, place)) = values;
     });
 }

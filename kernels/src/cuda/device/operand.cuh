@@ -4,7 +4,10 @@
 // For decode, a row is contiguous, and a lane finds four of its pairs in each 16 bytes. For prefill, each 64
 // places of all rows form one slab, in which each 16 bytes hold one pair for each of four lanes.
 #pragma once
-#include "formats.cuh"
+#include "ptx.cuh"
+
+constexpr int STRIP_ROWS = 16;
+constexpr int TILE_COLUMNS = 256;
 
 struct Operand {
     f16* values;
@@ -16,6 +19,11 @@ struct Operand {
         if (!PREFILL) return values + row * pitch + place;
         return values + u64(place / 64) * pitch * 64 + slab_chunk(row, place / 8 % 8) * 8 + place % 8;
     }
+};
+
+// Consecutive rows of a prefill operand, from a multiple of 8, and the expert that they are for.
+struct Group {
+    int expert, first, end;
 };
 
 template <bool PREFILL>
@@ -42,9 +50,9 @@ struct Normed {
 };
 
 // Norms one row with a block of TEAM warps, each of which takes every TEAM-th tile, and gives `store` the
-// 8 values from each place. The bits do not depend on TEAM. `await` is called before the row is read.
-template <bool PREFILL, int ROW_TILES, int TEAM, typename Await, typename Store>
-INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, Await await, Store store) {
+// 8 values from each place. The bits do not depend on TEAM. It waits for the kernel ahead.
+template <bool PREFILL, int ROW_TILES, int TEAM, typename Store>
+INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, Store store) {
     constexpr int OWN = (ROW_TILES + TEAM - 1) / TEAM;
     float2 weights[OWN][4], values[OWN][4];
     auto each_tile = [first = warp()](auto visit) {
@@ -61,7 +69,7 @@ INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, Aw
     };
     load(normed.weight, weights);
     const float* source = normed.values + u64(normed.gather ? normed.gather[row] : row) * ROW_TILES * TILE_COLUMNS;
-    await();
+    await_inputs();
     load(source, values);
     each_tile([&](int own, int tile) {
         float squares = 0;
@@ -69,7 +77,7 @@ INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, Aw
         squares = across_lanes(squares, Add());
         if (lane() == 0) tile_squares[tile] = squares;
     });
-    __syncthreads();
+    team_barrier<TEAM>();
     float squares = 0;
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) squares += tile_squares[tile];
     // Squares that overflowed must not turn into a scale of zero and a plausible result.

@@ -109,10 +109,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) prefill_attentio
     UNROLL for (int half = 0; half < 2; half++) {
         float scale = __frcp_rn(across_lanes(flash.total[half], Add(), 4));
         int own = query + 8 * half, column = (kv_head * GROUP + own % GROUP) * HEAD_SIZE + lane() % 4 * 2;
+        if (own >= count) continue;
+        int row = sequence.first_row + own / GROUP;
+        float2 gates[HEAD_SIZE / 8];
+        UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) gates[chunk] = job.gates(row, column + chunk * 8);
         UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) {
             const float* pair = flash.values + chunk * 4 + half * 2;
-            f16* output = job.output.at<true>(sequence.first_row + own / GROUP, place_of<true>(column + chunk * 8));
-            if (own < count) *reinterpret_cast<u32*>(output) = pack(pair[0] * scale, pair[1] * scale);
+            job.write<true>(row, column + chunk * 8, {pair[0], pair[1]}, scale, gates[chunk]);
         }
     }
 }

@@ -1,13 +1,14 @@
 // What the decode and prefill matrix kernels share: their arguments, a warp's handling of one tile, and
 // what becomes of the sums. Lane 4g + t works on rows 2g and 2g + 1 of its warp's strip.
 #pragma once
-#include "operand.cuh"
+#include "lookup_formats.cuh"
+#include "ring.cuh"
 
 // Consecutive strips in one format.
 struct Segment {
     const uint4* tiles;
     const u32* sums;  // the checksum of each strip
-    int strips;
+    int strips;  // for prefill with experts, of each
     int first_output;
     int first_share, shares;  // its blocks of the grid for decode; its groups of strips for prefill
 };
@@ -22,8 +23,8 @@ enum Ending {
 };
 
 struct Product {
-    Segment segments[3];
-    const int* rows;
+    Segment segments[4];
+    const int* rows;  // how many rows there are, or how many `groups`
     u32* ledger;
     Normed normed;  // for a kernel that norms its own input
     Operand input;
@@ -31,10 +32,23 @@ struct Product {
     float* buffer;
     const float* bias;
     int buffer_pitch;
-    Ending ending;
-    u32* batons;  // decode: for each processor, the launch that is fetching weights there
+
+    // Prefill. The rows are cut evenly, unless they are entries in `groups` for experts.
+    int group_rows;
+    const Group* groups;
+
+    // Decode.
+    u32* batons;  // for each processor, the launch that is fetching weights there
     u32 launch;   // counted from 2 within a step
-    u32 unused;
+    int logits_pitch;
+    const float* logits;
+    int first_choice, first_expert, expert_strips, unused;
+};
+
+// Names a format without making a span of it.
+template <typename Format>
+struct Kind {
+    using Type = Format;
 };
 
 template <typename Format>
@@ -43,6 +57,9 @@ constexpr int TILE_CHUNKS = Format::BYTES * STRIP_ROWS / 16;
 // Calls `visit` with the format and the segment that a share belongs to.
 template <typename Visit>
 INLINE void with_segment(const Product& product, int share, Visit visit) {
+#if SEGMENTS > 3
+    if (share >= product.segments[3].first_share) return visit(Kind<FORMAT_3>(), product.segments[3]);
+#endif
 #if SEGMENTS > 2
     if (share >= product.segments[2].first_share) return visit(Kind<FORMAT_2>(), product.segments[2]);
 #endif
@@ -52,18 +69,10 @@ INLINE void with_segment(const Product& product, int share, Visit visit) {
     visit(Kind<FORMAT_0>(), product.segments[0]);
 }
 
-// A lane copies and sums every 32nd chunk of a tile. Calls `visit` with their distances from its first.
-template <typename Format, typename Visit>
-INLINE void each_own_chunk(Visit visit) {
-    UNROLL for (int at = 0; at < TILE_CHUNKS<Format>; at += 32) {
-        if (at + 32 <= TILE_CHUNKS<Format> || lane() < TILE_CHUNKS<Format> - at) visit(at);
-    }
-}
-
 template <typename Format>
 INLINE u32 tile_sum(const uint4* tile) {
     u32 sum = 0;
-    each_own_chunk<Format>([&](int at) { sum += word_sum((tile + lane())[at]); });
+    each_own_chunk<TILE_CHUNKS<Format>>([&](int at) { sum += word_sum((tile + lane())[at]); });
     return sum;
 }
 
@@ -83,13 +92,10 @@ struct Spans {
     }
 };
 
-INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
-
 // The two sums of one lane for one row. `output` is the even one's index among the matrix's rows.
 template <bool PREFILL>
 struct Outputs {
     const Product& product;
-    Ending ending;
     int output;
 
     INLINE float2* in_buffer(int row) const {
@@ -102,20 +108,20 @@ struct Outputs {
 
     // What the sums will be combined with. It is apart from `write`, so that it can be fetched early.
     INLINE float2 prior(int row) const {
-        if (ending == ACCUMULATE) return *in_buffer(row);
-        if (ending == MULTIPLY) return unpack(*reinterpret_cast<u32*>(in_operand(row, output)));
-        if (ending == STORE && product.bias) return *reinterpret_cast<const float2*>(product.bias + output);
+        if (ENDING == ACCUMULATE) return *in_buffer(row);
+        if (ENDING == MULTIPLY) return unpack(*reinterpret_cast<u32*>(in_operand(row, output)));
+        if (ENDING == STORE && product.bias) return *reinterpret_cast<const float2*>(product.bias + output);
         return {0, 0};
     }
 
     INLINE void write(int row, float2 sums, float2 prior) const {
-        if (ending == STORE || ending == ACCUMULATE) {
+        if (ENDING == STORE || ENDING == ACCUMULATE) {
             *in_buffer(row) = {sums.x + prior.x, sums.y + prior.y};
-        } else if (ending == SWIGLU) {
+        } else if (ENDING == SWIGLU) {
             *in_operand(row, output / 2) = pack(silu(sums.x) * sums.y, 0);
         } else {
             *reinterpret_cast<u32*>(in_operand(row, output)) =
-                ending == SILU ? pack(silu(sums.x), silu(sums.y)) : pack(sums.x * prior.x, sums.y * prior.y);
+                ENDING == SILU ? pack(silu(sums.x), silu(sums.y)) : pack(sums.x * prior.x, sums.y * prior.y);
         }
     }
 };

@@ -27,10 +27,10 @@ INLINE void await_inputs() {
 #endif
 }
 
-INLINE void start_next_kernel() {
-#if DEPENDENT_LAUNCH
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
+// For the block's first TEAM warps.
+template <int TEAM>
+INLINE void team_barrier() {
+    asm volatile("bar.sync 1, %0;" ::"n"(TEAM * 32) : "memory");
 }
 
 INLINE u32 pack(float low, float high) {
@@ -77,8 +77,24 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+
+// Floats as integers of the same order.
+INLINE u32 order_of(float value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+INLINE float value_at(u32 order) { return __uint_as_float(order >> 31 ? order & 0x7fffffff : ~order); }
+
 INLINE u32 word(const uint4& words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+template <typename Change>
+INLINE uint4 each_word(Change change) {
+    return {change(0), change(1), change(2), change(3)};
 }
 
 INLINE u32 word_sum(uint4 words) { return words.x + words.y + words.z + words.w; }
@@ -124,6 +140,14 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 // Starts a copy of 16 bytes to shared memory, or of zeros unless `real`.
 INLINE void copy_async(void* to, const void* from, bool real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+// A lane copies and sums every 32nd of CHUNKS chunks. Calls `visit` with their distances from its first.
+template <int CHUNKS, typename Visit>
+INLINE void each_own_chunk(Visit visit) {
+    UNROLL for (int at = 0; at < CHUNKS; at += 32) {
+        if (at + 32 <= CHUNKS || lane() < CHUNKS - at) visit(at);
+    }
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

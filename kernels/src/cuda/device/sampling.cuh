@@ -20,14 +20,6 @@ struct Sample {
     int vocab, pitch;
 };
 
-// Floats as integers of the same order.
-INLINE u32 order_of(float value) {
-    u32 bits = __float_as_uint(value + 0.0f);
-    return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-INLINE float value_at(u32 order) { return __uint_as_float(order >> 31 ? order & 0x7fffffff : ~order); }
-
 // A value with its token, ordered by value and then by the lower token. Zero ranks below all.
 INLINE u64 ranked(float value, u32 token) { return u64(order_of(value)) << 32 | ~token; }
 INLINE float value_of(u64 ranked) { return value_at(ranked >> 32); }
