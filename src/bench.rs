@@ -4,7 +4,7 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use tandem_coordinator::{Coordinator, Generation, Request, SLOTS};
 use tandem_step::{PAGE_TOKENS, Sampling};
@@ -40,9 +40,14 @@ struct Bench {
     rng: fastrand::Rng,
 }
 
-async fn next_token(generation: &mut Generation) -> Result<()> {
-    generation.recv().await.context("a stream reached the end of the context; raise --context")??;
-    Ok(())
+/// Waits for `most` tokens, or for the end of the answer, and returns how many came.
+async fn take(generation: &mut Generation, most: usize) -> Result<usize> {
+    for taken in 0..most {
+        if generation.recv().await.transpose()?.is_none() {
+            return Ok(taken);
+        }
+    }
+    Ok(most)
 }
 
 impl Bench {
@@ -56,7 +61,7 @@ impl Bench {
             generations.push(self.coordinator.generate(request).await?);
         }
         for generation in &mut generations {
-            next_token(generation).await?;
+            take(generation, 1).await?;
         }
         Ok((generations, start.elapsed().as_secs_f64()))
     }
@@ -65,17 +70,24 @@ impl Bench {
         Ok((self.streams * tokens) as f64 / self.start(tokens, Some(1)).await?.1)
     }
 
-    /// Times only tokens that come after all streams have read their prompts.
+    /// Times only tokens that come after all streams have read their prompts. On a busy host, a fast
+    /// model may have run some or all of the way to the end of the context by then.
     async fn decode(&mut self, depth: usize, tokens: usize) -> Result<f64> {
-        let (mut generations, _) = self.start(depth.max(1), None).await?;
-        generations.iter_mut().for_each(|generation| while generation.try_recv().is_ok() {});
-        let start = Instant::now();
-        for generation in &mut generations {
-            for _ in 0..tokens {
-                next_token(generation).await?;
+        loop {
+            let (mut generations, _) = self.start(depth.max(1), None).await?;
+            for generation in &mut generations {
+                while let Ok(early) = generation.try_recv() {
+                    early?;
+                }
+            }
+            let (start, mut timed) = (Instant::now(), 0);
+            for generation in &mut generations {
+                timed += take(generation, tokens).await?;
+            }
+            if timed > 0 {
+                return Ok(timed as f64 / start.elapsed().as_secs_f64());
             }
         }
-        Ok((self.streams * tokens) as f64 / start.elapsed().as_secs_f64())
     }
 }
 

@@ -47,6 +47,9 @@ pub fn run(args: Args) -> Result<()> {
     };
     let model = args.cluster.open()?;
     let text = Text::open(&model)?;
+    if !text.can_chat() && args.system.is_none() {
+        eprintln!("This model has no usable chat template, so it continues your text.");
+    }
     crate::block_on(args.cluster.with(&model, async |coordinator| {
         crate::cluster::ready(&coordinator).await;
         let messages = args.system.iter().map(|system| Message::new(Role::System, system)).collect();

@@ -14,7 +14,9 @@ fn status_and_metrics_describe_the_cluster() {
     let _first = worker(&server.entrance(), "twin");
     server.process.says("1 of 2 workers");
     assert_eq!(server.get("/health").0, 503);
-    assert_mentions(&output(&mut tandem(&["status", "--url", &server.url], "")), &["not ready", "1 of 2"]);
+    for url in [&server.url, &format!("{}/v1/", server.url), &server.url.replace("http://", "")] {
+        assert_mentions(&output(&mut tandem(&["status", "--url", url], "")), &["not ready", "1 of 2"]);
+    }
 
     let _second = worker(&server.entrance(), "twin");
     server.await_health();

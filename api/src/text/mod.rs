@@ -139,6 +139,9 @@ impl Text {
         let text = template
             .render(&Vec::from_iter(messages.iter().map(disarm)))
             .map_err(|cause| format!("the model's chat template refused them: {cause}"))?;
+        if text.is_empty() {
+            return Err("the model's chat template made no text of them".into());
+        }
         vocabulary.encode(&text)
     }
 }
