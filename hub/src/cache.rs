@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use ring::digest;
 
 use crate::Error;
-use crate::choice::CHECKPOINT_FILES;
+use crate::choice::{CHECKPOINT_FILES, OPTIONAL};
 use crate::remote::File;
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -28,6 +28,8 @@ pub(crate) struct Snapshot {
     pub paths: BTreeSet<String>,
     /// The repository is not known to be without safetensors.
     pub may_have_checkpoint: bool,
+    /// Some optional file is neither here nor known not to exist. Other tools fetch only what they use.
+    pub may_lack_settings: bool,
 }
 
 impl Cache {
@@ -40,8 +42,8 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
-    fn absence_marks(&self, commit: &str) -> [PathBuf; 2] {
-        CHECKPOINT_FILES.map(|name| self.folder.join(".no_exist").join(commit).join(name))
+    fn absence_mark(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
     }
 
     pub fn main(&self) -> Option<Snapshot> {
@@ -49,15 +51,16 @@ impl Cache {
         let folder = self.snapshot(commit.trim());
         let mut paths = BTreeSet::new();
         list(&folder, "", &mut paths).ok()?;
-        let may_have_checkpoint = !self.absence_marks(commit.trim()).iter().all(|mark| mark.exists());
-        Some(Snapshot { folder, paths, may_have_checkpoint })
+        let may_exist = |name: &str| !self.absence_mark(commit.trim(), name).exists();
+        let may_have_checkpoint = CHECKPOINT_FILES.into_iter().any(may_exist);
+        let may_lack_settings = OPTIONAL.into_iter().any(|name| !paths.contains(name) && may_exist(name));
+        Some(Snapshot { folder, paths, may_have_checkpoint, may_lack_settings })
     }
 
-    pub fn set_main(&self, commit: &str, has_checkpoint: bool) -> Result<(), Error> {
-        if !has_checkpoint {
-            self.absence_marks(commit)
-                .iter()
-                .try_for_each(|mark| create(mark, |path| fs::write(path, "")))?;
+    /// `paths` are all the files that the commit has.
+    pub fn set_main(&self, commit: &str, paths: &BTreeSet<String>) -> Result<(), Error> {
+        for name in CHECKPOINT_FILES.into_iter().chain(OPTIONAL).filter(|name| !paths.contains(*name)) {
+            create(&self.absence_mark(commit, name), |path| fs::write(path, ""))?;
         }
         create(&self.folder.join("refs/main"), |path| fs::write(path, commit))
     }

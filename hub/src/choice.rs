@@ -13,7 +13,7 @@ const INDEX: &str = "model.safetensors.index.json";
 /// A repository with either of these holds a checkpoint.
 pub(crate) const CHECKPOINT_FILES: [&str; 2] = [WEIGHTS, INDEX];
 const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL: [&str; 5] = [
+pub(crate) const OPTIONAL: [&str; 5] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -27,9 +27,9 @@ pub(crate) fn has_checkpoint(paths: &BTreeSet<String>) -> bool {
 
 pub(crate) struct Choice<'a> {
     repo: &'a str,
-    /// In the order to download them: weights last, so that a model with weights has the rest.
+    /// In the order to download them: weights last.
     pub files: Vec<String>,
-    is_gguf: bool,
+    pub is_gguf: bool,
 }
 
 impl<'a> Choice<'a> {

@@ -55,34 +55,44 @@ impl Hub {
     pub fn fetch(&self, model: &str) -> Result<PathBuf, Error> {
         let name = Name::parse(model)?;
         let cache = Cache::new(&self.cache, name.repo);
-        if let Some(path) = cached(&cache, &name) {
-            return Ok(path);
-        }
-        if self.offline {
-            return Err(Error::Offline { model: model.into(), cache: self.cache.clone() });
-        }
-
-        let remote = Remote::open(self, name.repo)?;
+        let usable = match cached(&cache, &name) {
+            Some(Cached::Whole(path)) => return Ok(path),
+            Some(Cached::Usable(path)) => Some(path),
+            None => None,
+        };
+        let remote = match self.offline {
+            true => Err(Error::Offline { model: model.into(), cache: self.cache.clone() }),
+            false => Remote::open(self, name.repo),
+        };
+        let remote = match remote {
+            Ok(remote) => remote,
+            Err(error) => return usable.ok_or(error),
+        };
         let snapshot = cache.snapshot(remote.commit());
         let store = |path: &str| {
             let file = remote.file(path)?;
             cache.store(&snapshot, file, |offset| remote.read(file, offset))
         };
         let paths = remote.paths();
-        let has_checkpoint = choice::has_checkpoint(&paths);
-        let choice = Choice::new(&name, &paths, has_checkpoint)?;
+        let choice = Choice::new(&name, &paths, choice::has_checkpoint(&paths))?;
         choice.files.iter().try_for_each(|path| store(path))?;
         choice.shards(&snapshot)?.iter().try_for_each(|path| store(path))?;
-        cache.set_main(remote.commit(), has_checkpoint)?;
+        cache.set_main(remote.commit(), &paths)?;
         Ok(choice.path(&snapshot))
     }
 }
 
-/// The model's path, if the cache holds all of it.
-fn cached(cache: &Cache, name: &Name) -> Option<PathBuf> {
+enum Cached {
+    Whole(PathBuf),
+    /// It can be opened, but the hub may have more of it, such as its chat template.
+    Usable(PathBuf),
+}
+
+fn cached(cache: &Cache, name: &Name) -> Option<Cached> {
     let main = cache.main()?;
     let choice = Choice::new(name, &main.paths, main.may_have_checkpoint).ok()?;
     let shards = choice.shards(&main.folder).ok()?;
     let complete = choice.files.iter().chain(&shards).all(|path| main.paths.contains(path));
-    complete.then(|| choice.path(&main.folder))
+    let state = if main.may_lack_settings && !choice.is_gguf { Cached::Usable } else { Cached::Whole };
+    complete.then(|| state(choice.path(&main.folder)))
 }

@@ -12,6 +12,6 @@ mod transformers;
 /// Writes past the test harness's capture, which would hide the word from a passing test.
 fn skip(reason: impl std::fmt::Display) {
     use std::io::Write;
-    let test = std::thread::current();
-    writeln!(std::io::stderr(), "{} skipped: {reason}", test.name().unwrap_or("a test")).unwrap();
+    let (test, mut stderr) = (std::thread::current(), std::io::stderr());
+    writeln!(stderr, "{} skipped: {reason}", test.name().unwrap_or("a test")).unwrap();
 }

@@ -64,6 +64,19 @@ fn a_checkpoint_comes_with_only_what_is_needed_and_opens_again_without_the_netwo
 }
 
 #[test]
+fn a_checkpoint_that_another_tool_fetched_in_part_is_completed_if_the_hub_is_there() {
+    let mock = Mock::new(&["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]);
+    let folder = mock.hub.fetch("owner/repo").unwrap();
+    let settings = folder.join("tokenizer_config.json");
+    fs::remove_file(&settings).unwrap();
+
+    assert_eq!(Hub { offline: true, ..mock.hub.clone() }.fetch("owner/repo").unwrap(), folder);
+    assert!(!settings.exists());
+    assert_eq!(mock.hub.fetch("owner/repo").unwrap(), folder);
+    assert!(settings.exists());
+}
+
+#[test]
 fn a_tag_picks_exactly_its_gguf() {
     let parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
     let whole = [GGUF, "m-UD-Q4_K_M.gguf", "m-IQ4_XS.gguf", "m-BF16.gguf", "my m.f16.gguf", "m_q4_0.gguf"];
