@@ -52,8 +52,7 @@ pub(super) struct Config {
 /// What transformers takes for a field that is left out, where that differs among model types.
 fn defaults(model_type: &str) -> Value {
     match model_type {
-        "mistral" => json!({"sliding_window": 4096, "use_sliding_window": true}),
-        "mixtral" => json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "use_sliding_window": true}),
+        "mixtral" => json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6}),
         "qwen3_moe" => json!({"norm_topk_prob": false, "sliding_window": 4096}),
         _ => json!({"sliding_window": 4096}),
     }
@@ -97,7 +96,9 @@ impl Config {
         }
         let config: Self =
             serde_json::from_value(fields).map_err(|error| Error::Invalid(error.to_string()))?;
-        match config.sliding_window.filter(|_| config.use_sliding_window == Some(true)) {
+        let windowed =
+            ["mistral", "mixtral"].contains(&model_type) || config.use_sliding_window == Some(true);
+        match config.sliding_window.filter(|_| windowed) {
             Some(window) if window < config.max_position_embeddings => {
                 Err(Error::Unsupported(format!("sliding_window = {window}")))
             }
