@@ -5,16 +5,19 @@
 //! from 8 bits to 16. Decode waits on memory, so it refines every group. Prefill refines the groups that are
 //! large for their row: rounding noise grows with a group's peak, so those few make most of it.
 //!
-//! Rows are cut into tiles. A tile lists its terms group by group: each row's first, then the second terms.
+//! Staged rows are cut into tiles. A tile lists its terms group by group: each row's first, then the second
+//! terms. A row that goes to several experts is rounded once, and copied to its place in a tile of each.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use tandem_model::Format;
 use tandem_step::Phase;
 
-use super::formats::{GROUP, QUADS};
+use super::formats::{GROUP, QUADS, is_float};
 use super::memory::{Arena, Region};
+use super::panels::Panels;
 use super::pool::Pool;
 use super::simd::{LANES, Simd, enter};
 use crate::Result;
@@ -61,6 +64,8 @@ pub struct Input<'a> {
     pub rows: usize,
     pub columns: usize,
     pub row: &'a (dyn Fn(usize) -> &'a [f32] + Sync),
+    /// Where each row is staged, equally many times. Otherwise it is staged once, at its own index.
+    pub places: Option<&'a [u32]>,
     pub norm: Option<Scaling<'a>>,
     /// Of the weights that will read it.
     pub formats: &'a [Format],
@@ -68,7 +73,10 @@ pub struct Input<'a> {
 }
 
 pub struct Activations {
-    rows: usize,
+    /// Each tile's expert and places.
+    tiles: Vec<(usize, Range<usize>)>,
+    /// For each place.
+    tile_of: Region<u32>,
     columns: usize,
     phase: Phase,
     floats: Region<f32>,
@@ -77,10 +85,13 @@ pub struct Activations {
     refined: Vec<AtomicU32>,
     /// For each thread, the peaks of a row's groups.
     peaks: Region<f32>,
+    /// For each thread.
+    normed: Region<f32>,
 }
 
 /// Up to [`TILE_ROWS`] staged rows.
 pub struct Tile<'a> {
+    pub expert: usize,
     pub first_row: usize,
     pub rows: usize,
     pub floats: &'a [f32],
@@ -101,12 +112,12 @@ fn stride(columns: usize) -> usize {
 /// Other engines round activations in groups as long as the weights' blocks. Against blocks of 256, shorter
 /// groups are already a wide margin, and only true outliers need more.
 fn threshold(format: Format) -> f32 {
-    if format.block_values() > GROUP { 4.0 } else { 1.5 }
+    if format.block_values() >= 8 * GROUP { 4.0 } else { 1.5 }
 }
 
 /// Rounds values of at most 127 to a term, and leaves in them what was rounded away.
 #[inline(always)]
-fn round<S: Simd>(simd: S, values: &mut [S::Floats; 2], scale: f32, row: usize) -> Term {
+fn round<S: Simd>(simd: S, values: &mut [S::Floats; 2], scale: f32) -> Term {
     let codes = [simd.round(values[0]), simd.round(values[1])];
     *values = [values[0] - simd.convert(codes[0]), values[1] - simd.convert(codes[1])];
     // Both sums fit 16 bits, so one pass across the lanes takes them.
@@ -116,45 +127,85 @@ fn round<S: Simd>(simd: S, values: &mut [S::Floats; 2], scale: f32, row: usize) 
         quads: bytemuck::cast([simd.narrow_bytes(codes[0]), simd.narrow_bytes(codes[1])]),
         scale,
         negated_sums: [-first, -first - (sums.wrapping_sub(first) >> 16)],
-        row: (row % TILE_ROWS) as u32,
+        row: 0,
     }
 }
 
 impl Activations {
-    pub fn new(arena: &mut Arena, rows: usize, columns: usize, threads: usize) -> Result<Self> {
-        let groups = columns / GROUP;
+    /// `uses` has each matrix, with the most places that it multiplies.
+    pub fn new(arena: &mut Arena, uses: &[(&Panels, usize)], threads: usize) -> Result<Self> {
+        let most = |size: &dyn Fn(&Panels, usize) -> usize| {
+            uses.iter().map(|&(matrix, places)| size(matrix, places)).max().unwrap_or(0)
+        };
+        let values = |float: bool| {
+            most(&|matrix, places| {
+                let read = matrix.formats.iter().any(|&format| is_float(format) == float);
+                if read { places.saturating_mul(stride(matrix.columns)) } else { 0 }
+            })
+        };
+        let tiles = |matrix: &Panels, places: usize| places / TILE_ROWS + matrix.experts.min(places);
+        let columns = most(&|matrix, _| matrix.columns);
         Ok(Self {
-            rows: 0,
             columns: 0,
             phase: Phase::Prefill,
-            floats: arena.touched(&[rows, stride(columns)])?,
-            terms: arena.touched(&[rows, groups, 2])?,
-            refined: (0..rows.div_ceil(TILE_ROWS) * groups).map(|_| AtomicU32::new(0)).collect(),
-            peaks: arena.touched(&[threads, stride(groups)])?,
+            floats: arena.touched(&[values(true)])?,
+            terms: arena.touched(&[values(false) / GROUP, 2])?,
+            tiles: Vec::with_capacity(most(&tiles)),
+            tile_of: arena.touched(&[most(&|_, places| places)])?,
+            refined: (0..most(&|matrix, places| tiles(matrix, places) * (matrix.columns / GROUP)))
+                .map(|_| AtomicU32::new(0))
+                .collect(),
+            peaks: arena.touched(&[threads, stride(columns / GROUP)])?,
+            normed: arena.touched(&[threads, columns.next_multiple_of(LANES)])?,
         })
     }
 
+    /// Cuts the places of what is staged from now on into tiles. Each expert's places end at its entry of `ends`.
+    pub fn cut(&mut self, ends: &[u32]) {
+        self.tiles.clear();
+        let mut start = 0;
+        for (expert, &end) in ends.iter().enumerate() {
+            let end = end as usize;
+            while start < end {
+                // Tiles are about equal, because a few rows left over would cost a whole pass of unpacking.
+                let rows = (end - start).div_ceil((end - start).div_ceil(TILE_ROWS)).next_multiple_of(8);
+                let places = start..end.min(start + rows);
+                self.tile_of[places.clone()].fill(self.tiles.len() as u32);
+                start = places.end;
+                self.tiles.push((expert, places));
+            }
+        }
+    }
+
     pub fn stage<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) {
-        (self.rows, self.columns, self.phase) = (input.rows, input.columns, input.phase);
+        (self.columns, self.phase) = (input.columns, input.phase);
         let lists = self.tiles() * (self.columns / GROUP);
         self.refined[..lists].iter_mut().for_each(|count| *count.get_mut() = 0);
-        let floats = input.formats.iter().any(|format| format.block_values() == 1);
-        let quantized = input.formats.iter().filter(|format| format.block_values() > 1);
+        let floats = input.formats.iter().copied().any(is_float);
+        let quantized = input.formats.iter().filter(|&&format| !is_float(format));
         let threshold = quantized.copied().map(threshold).reduce(f32::min);
+        let copies = input.places.map_or(1, |places| places.len() / input.rows);
         pool.run(input.rows, &|rows, thread| {
             enter!(simd, {
                 for row in rows {
-                    let mut values = (input.row)(row);
-                    // SAFETY: the row is this task's.
-                    let staged = unsafe { self.floats.part(row * stride(self.columns), self.columns) };
+                    let (mut values, own) = ((input.row)(row), [row as u32]);
+                    let places = input.places.map_or(&own[..], |places| &places[row * copies..][..copies]);
                     if let Some(norm) = input.norm {
-                        norm.apply(simd, values, staged);
-                        values = staged;
-                    } else if floats {
-                        staged.copy_from_slice(values);
+                        let first = thread * self.columns.next_multiple_of(LANES);
+                        // SAFETY: each thread has its own row.
+                        let normed = unsafe { self.normed.part(first, self.columns) };
+                        norm.apply(simd, values, normed);
+                        values = normed;
+                    }
+                    if floats {
+                        for &place in places {
+                            // SAFETY: the place is this row's.
+                            unsafe { self.floats.part(place as usize * stride(self.columns), self.columns) }
+                                .copy_from_slice(values);
+                        }
                     }
                     if let Some(threshold) = threshold {
-                        self.quantize(simd, values, row, threshold, thread);
+                        self.quantize(simd, values, places, threshold, thread);
                     }
                 }
             })
@@ -162,7 +213,7 @@ impl Activations {
     }
 
     #[inline(always)]
-    fn quantize<S: Simd>(&self, simd: S, values: &[f32], row: usize, threshold: f32, thread: usize) {
+    fn quantize<S: Simd>(&self, simd: S, values: &[f32], places: &[u32], threshold: f32, thread: usize) {
         let groups: &[[[f32; LANES]; 2]] = bytemuck::cast_slice(values);
         // SAFETY: each thread has its own peaks.
         let peaks = unsafe { self.peaks.part(thread * stride(groups.len()), groups.len()) };
@@ -177,43 +228,53 @@ impl Activations {
         }
         let large = threshold * squares / groups.len() as f32;
 
-        let (tile, place) = (row / TILE_ROWS, row % TILE_ROWS);
-        let tile_rows = self.tile_rows(tile);
         for (group, (&peak, [low, high])) in peaks.iter().zip(groups).enumerate() {
-            let list = 2 * (tile * TILE_ROWS * groups.len() + group * tile_rows);
             let (scale, inverse) = (peak * (1.0 / 127.0), simd.splat(127.0 / peak));
             let mut values = [simd.floats(low) * inverse, simd.floats(high) * inverse];
-            // SAFETY: this place in the list is this row's.
-            let first = unsafe { self.terms.part(list + place, 1) };
-            first[0] = round(simd, &mut values, scale, row);
+            let (first, mut second) = (round(simd, &mut values, scale), None);
             if self.phase == Phase::Decode || peak * peak >= large {
-                // The order of second terms varies from run to run, but each adds only to its own row.
-                let place =
-                    self.refined[tile * groups.len() + group].fetch_add(1, Ordering::Relaxed) as usize;
                 let mut rest = [values[0] * simd.splat(254.0), values[1] * simd.splat(254.0)];
-                // SAFETY: the counter gave this place to nobody else.
-                let second = unsafe { self.terms.part(list + tile_rows + place, 1) };
-                second[0] = round(simd, &mut rest, scale * (1.0 / 254.0), row);
+                second = Some(round(simd, &mut rest, scale * (1.0 / 254.0)));
+            }
+            for &place in places {
+                self.list(place as usize, group, first, second);
             }
         }
     }
 
-    pub fn tiles(&self) -> usize {
-        self.rows.div_ceil(TILE_ROWS)
+    /// Adds one group's terms to the tile that holds `place`.
+    #[inline(always)]
+    fn list(&self, place: usize, group: usize, first: Term, second: Option<Term>) {
+        let (tile, groups) = (self.tile_of[place] as usize, self.columns / GROUP);
+        let places = &self.tiles[tile].1;
+        let (list, row) = (2 * (places.start * groups + group * places.len()), place - places.start);
+        // SAFETY: this entry of the list is this row's.
+        let entry = unsafe { self.terms.part(list + row, 1) };
+        entry[0] = Term { row: row as u32, ..first };
+        if let Some(second) = second {
+            // The order of second terms varies from run to run, but each adds only to its own row.
+            let index = self.refined[tile * groups + group].fetch_add(1, Ordering::Relaxed) as usize;
+            // SAFETY: the counter gave this entry to nobody else.
+            let entry = unsafe { self.terms.part(list + places.len() + index, 1) };
+            entry[0] = Term { row: row as u32, ..second };
+        }
     }
 
-    fn tile_rows(&self, tile: usize) -> usize {
-        TILE_ROWS.min(self.rows - tile * TILE_ROWS)
+    pub fn tiles(&self) -> usize {
+        self.tiles.len()
     }
 
     pub fn tile(&self, tile: usize) -> Tile<'_> {
-        let (first_row, groups, stride) = (tile * TILE_ROWS, self.columns / GROUP, stride(self.columns));
+        let ((expert, places), groups, stride) =
+            (&self.tiles[tile], self.columns / GROUP, stride(self.columns));
         Tile {
-            first_row,
-            rows: self.tile_rows(tile),
-            floats: &self.floats[first_row * stride..],
+            expert: *expert,
+            first_row: places.start,
+            rows: places.len(),
+            // Only the form that the matrix reads has room for these places.
+            floats: self.floats.get(places.start * stride..).unwrap_or_default(),
             stride,
-            terms: &self.terms[2 * first_row * groups..],
+            terms: self.terms.get(2 * places.start * groups..).unwrap_or_default(),
             refined: &self.refined[tile * groups..],
             phase: self.phase,
         }

@@ -45,7 +45,42 @@ pub struct Request<'a> {
     pub rows: &'a [Row<'a>],
     pub heads: Heads,
     pub norms: Option<[Scaling<'a>; 2]>,
+    pub scale: f32,
+    pub gated: bool,
     pub qkv: &'a [f32],
+}
+
+impl Request<'_> {
+    /// `head` counts through queries, keys, values and gates.
+    #[inline(always)]
+    fn head(&self, row: usize, head: usize) -> &[f32] {
+        let Heads { queries, kv, size } = self.heads;
+        &self.qkv[(row * ((1 + usize::from(self.gated)) * queries + 2 * kv) + head) * size..][..size]
+    }
+
+    /// Joins a query's states into its result. `query` counts through the heads of all rows.
+    ///
+    /// # Safety
+    /// Nobody else may be using that result.
+    #[inline(always)]
+    unsafe fn finish<'a, S: Simd>(
+        &self,
+        simd: S,
+        query: usize,
+        states: impl Iterator<Item = &'a [f32]> + Clone,
+        output: &Region<f32>,
+    ) {
+        let Heads { queries, kv, size } = self.heads;
+        // SAFETY: the caller has it to itself.
+        let result = unsafe { output.part(query * size, size) };
+        flash::finish(simd, states, result);
+        if self.gated {
+            let gates = self.head(query / queries, queries + 2 * kv + query % queries);
+            for (value, gate) in result.as_chunks_mut().0.iter_mut().zip(gates.as_chunks().0) {
+                *value = simd.float_lanes(simd.times_sigmoid(simd.floats(value), simd.floats(gate)));
+            }
+        }
+    }
 }
 
 fn run_rows(heads: Heads) -> usize {
@@ -117,12 +152,11 @@ impl Attention {
     #[inline(always)]
     fn store<S: Simd>(&self, simd: S, request: &Request, cache: &Cache, head: usize, row: usize) {
         let Heads { queries, kv, size } = request.heads;
-        let (group, qkv) = (request.heads.group(), &request.qkv[row * (queries + 2 * kv) * size..]);
-        let input = |head: usize| &qkv[head * size..][..size];
+        let (group, input) = (request.heads.group(), |head| request.head(row, head));
         // SAFETY: this head's queries in this row are this task's.
         let turned =
             unsafe { self.queries.part((head * request.rows.len() + row) * group * size, group * size) };
-        let scale = std::f32::consts::LOG2_E / (size as f32).sqrt();
+        let scale = std::f32::consts::LOG2_E * request.scale;
         for (index, query) in turned.chunks_exact_mut(size).enumerate() {
             self.turn(simd, row, request.norms.map(|norms| norms[0]), input(head * group + index), query);
             query.iter_mut().for_each(|value| *value *= scale);
@@ -205,9 +239,7 @@ impl Attention {
                         let query =
                             (run.start + index / group) * heads.queries + head * group + index % group;
                         // SAFETY: this head's queries in these rows are this task's.
-                        flash::finish(simd, std::iter::once(state), unsafe {
-                            output.part(query * heads.size, heads.size)
-                        });
+                        unsafe { request.finish(simd, query, std::iter::once(state), output) };
                     }
                 });
             }
@@ -245,7 +277,7 @@ impl Attention {
                     let states = self.states[first * len..].chunks(group * len);
                     let states = states.take(splits(&rows[query / heads.queries]).len());
                     // SAFETY: this head's queries in this row are this task's.
-                    flash::finish(simd, states, unsafe { output.part(query * heads.size, heads.size) });
+                    unsafe { request.finish(simd, query, states, output) };
                 }
             })
         });

@@ -14,6 +14,11 @@ pub const GROUP: usize = 32;
 /// The words that hold a group as bytes.
 pub const QUADS: usize = GROUP / 4;
 
+/// Whether a format's routine is [`Float`], and not [`Quantized`].
+pub fn is_float(format: Format) -> bool {
+    format.block_values() == 1 || format == Format::FP8
+}
+
 /// How a format's blocks are transposed into a panel.
 pub trait Layout {
     const FORMAT: Format;

@@ -2,10 +2,11 @@
 //!
 //! A task is one tile of rows times one panel, or times a gate panel and its up panel. Tasks are numbered
 //! panel by panel within a tile, so a thread streams consecutive weights past activations that stay cached.
+//! A tile takes only its own expert's panels, so all the experts of a step are one job.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::activations::{Activations, Input};
+use super::activations::Activations;
 use super::memory::{Arena, Region};
 use super::multiply::{Sums, multiply};
 use super::panels::{Panel, Panels};
@@ -26,24 +27,19 @@ pub enum Finish<'a> {
 
 /// What the matrix operations of a program share.
 pub struct Linear {
-    activations: Activations,
+    pub activations: Activations,
     /// For each thread.
     sums: Region<[Sums; 2]>,
 }
 
 impl Linear {
-    pub fn new(arena: &mut Arena, rows: usize, columns: usize, threads: usize) -> Result<Self> {
-        Ok(Self {
-            activations: Activations::new(arena, rows, columns, threads)?,
-            sums: arena.touched(&[threads])?,
-        })
+    /// `uses` has each matrix, with the most rows that it multiplies.
+    pub fn new(arena: &mut Arena, uses: &[(&Panels, usize)], threads: usize) -> Result<Self> {
+        Ok(Self { activations: Activations::new(arena, uses, threads)?, sums: arena.touched(&[threads])? })
     }
 
-    pub fn stage<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) {
-        self.activations.stage(simd, pool, input);
-    }
-
-    /// Multiplies what was staged last. Says whether the weights matched their checksums.
+    /// Multiplies what was staged last. Its results start at row `first_row` of `output`. Says whether the
+    /// weights that it read matched their checksums.
     pub fn run<S: Simd>(
         &mut self,
         simd: S,
@@ -51,14 +47,16 @@ impl Linear {
         matrix: &Panels,
         finish: Finish,
         output: &mut Region<f32>,
+        first_row: usize,
     ) -> bool {
         let together = if matches!(finish, Finish::Gate) { 2 } else { 1 };
-        let (per_tile, intact) = (matrix.panels.len() / together, AtomicBool::new(true));
+        let (per_tile, intact) = (matrix.panels.len() / matrix.experts / together, AtomicBool::new(true));
         pool.run(self.activations.tiles() * per_tile, &|tasks, thread| {
             // SAFETY: each thread has its own sums.
             let sums = unsafe { &mut self.sums.part(thread, 1)[0] };
             for task in tasks {
-                let (tile, first) = (self.activations.tile(task / per_tile), task % per_tile * together);
+                let tile = self.activations.tile(task / per_tile);
+                let first = (tile.expert * per_tile + task % per_tile) * together;
                 for (panel, sums) in (first..first + together).zip(sums.iter_mut()) {
                     let (lines, checksum) = matrix.lines(panel);
                     if multiply(simd, matrix.panels[panel].format, lines, &tile, sums) != checksum {
@@ -68,7 +66,7 @@ impl Linear {
                 enter!(simd, {
                     let panel = &matrix.panels[first];
                     for (row, (sums, ups)) in sums[0].iter().zip(&sums[1]).take(tile.rows).enumerate() {
-                        let start = (tile.first_row + row) * matrix.outputs + panel.outputs.start;
+                        let start = (first_row + tile.first_row + row) * matrix.outputs + panel.outputs.start;
                         // SAFETY: this panel's outputs in this tile's rows are this task's.
                         let output = unsafe { output.part(start, panel.outputs.len()) };
                         // The rows are too far apart for the hardware to foresee the next panel's outputs.

@@ -1,7 +1,7 @@
 //! The CPU backend.
 //!
-//! `pass` walks the program. `linear` and `attention` cut an operation into tasks for the `pool`. The kernels
-//! that the tasks run (`activations`, `multiply`, `flash`) are written once, over the vectors of `simd`.
+//! `pass` walks the program. `linear`, `attention`, `recurrence` and `routing` cut an operation into tasks for
+//! the `pool`. The kernels that the tasks run are written once, over the vectors of `simd`.
 //! Each output is computed by one task in a fixed order, so no bit depends on the threads.
 
 mod activations;
@@ -17,6 +17,8 @@ mod panels;
 mod pass;
 mod pool;
 mod product;
+mod recurrence;
+mod routing;
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -25,6 +27,7 @@ use std::collections::BTreeSet;
 
 use tandem_step::Limits;
 
+use self::formats::is_float;
 use self::memory::{Arena, Region};
 use self::panels::Panels;
 use self::pass::Pass;
@@ -108,21 +111,23 @@ impl Backend for Cpu {
         let mut kernels = BTreeSet::new();
         for op in self.pass.iter().flat_map(|pass| &pass.program.ops) {
             match op {
-                Op::Recur(_) | Op::Mixture(_) => unimplemented!(),
+                Op::Recur(_) => {
+                    kernels.insert("recurrent DeltaNet, f32 state".into());
+                }
                 Op::Embed { table, .. } => {
                     kernels.insert(format!("embed {}", self.weights.matrices[table.0].formats[0]));
                 }
                 Op::Attend(attend) => {
                     kernels.insert(format!("flash attention, f16 heads of {}", attend.heads.size));
                 }
-                Op::Project { matrix, .. }
-                | Op::Gate { matrix, .. }
-                | Op::Accumulate { matrix, .. }
-                | Op::Sample { matrix, .. } => {
-                    kernels.extend(self.weights.matrices[matrix.0].formats.iter().map(|format| {
-                        format!("{format} x {}", if format.block_values() == 1 { "f32" } else { "int8" })
-                    }));
-                }
+                _ => (),
+            }
+            for (matrix, _) in pass::products(op) {
+                let Panels { formats, experts, .. } = &self.weights.matrices[matrix.0];
+                let grouped = if *experts > 1 { ", grouped by expert" } else { "" };
+                kernels.extend(formats.iter().map(|&format| {
+                    format!("{format} x {}{grouped}", if is_float(format) { "f32" } else { "int8" })
+                }));
             }
         }
         kernels.into_iter().map(|kernel| format!("{} {kernel}", self.tier.name())).collect()
@@ -136,7 +141,10 @@ impl Backend for Cpu {
             Target::Vector(vector) => {
                 bytemuck::cast_slice_mut::<_, u8>(&mut self.weights.vectors[vector.0].values)[0] ^= 1;
             }
-            Target::State { .. } | Target::History { .. } => unimplemented!(),
+            Target::State { slot } | Target::History { slot } => {
+                let history = matches!(target, Target::History { .. });
+                self.pass.as_mut().unwrap().states[0].corrupt(slot as usize, history);
+            }
             Target::Keys { page } | Target::Values { page } => {
                 self.pass.as_mut().unwrap().caches[0].corrupt(page, matches!(target, Target::Values { .. }));
             }

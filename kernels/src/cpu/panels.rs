@@ -28,10 +28,12 @@ pub struct Panel {
 pub struct Panels {
     pub name: String,
     pub columns: usize,
+    /// Of each expert. A matrix without experts counts as one.
     pub outputs: usize,
-    /// Each tensor's format.
+    pub experts: usize,
+    /// Those of one expert's tensors.
     pub formats: Vec<Format>,
-    /// In the order of their outputs. In a gated matrix, each gate panel is followed by its up panel.
+    /// By expert, then output. In a gated matrix, each gate panel is followed by its up panel.
     pub panels: Vec<Panel>,
     sums: Region<u32>,
     lines: Region<Line>,
@@ -96,12 +98,20 @@ impl Panels {
         // Each panel's first output, its tensor and its first row there.
         let mut sources: Vec<(usize, &Tensor, usize)> = Vec::new();
         let mut outputs = 0;
-        for tensor in tensors {
-            let first = if matches!(parts, Parts::Gated(_)) { 0 } else { outputs };
-            sources.extend((0..tensor.rows()).step_by(PANEL_ROWS).map(|row| (first + row, tensor, row)));
-            outputs = first + tensor.rows();
+        let per_expert = match parts {
+            Parts::Stacked(_) | Parts::Gated(_) => tensors.len(),
+            Parts::Experts(_) => 1,
+            Parts::GatedExperts(_) => 2,
+        };
+        for expert in tensors.chunks(per_expert) {
+            let start = sources.len();
+            for tensor in expert {
+                let first = if matches!(parts, Parts::Stacked(_)) { outputs } else { 0 };
+                sources.extend((0..tensor.rows()).step_by(PANEL_ROWS).map(|row| (first + row, tensor, row)));
+                outputs = first + tensor.rows();
+            }
+            sources[start..].sort_by_key(|source| source.0);
         }
-        sources.sort_by_key(|source| source.0);
 
         let (columns, mut end) = (tensors[0].columns(), 0);
         let place = |&(output, tensor, row): &(usize, &Tensor, usize)| {
@@ -121,8 +131,9 @@ impl Panels {
                 sum[0] = checksum(lines);
             }
         });
-        let formats = tensors.iter().map(Tensor::format).collect();
-        Ok(Self { name: name.into(), columns, outputs, formats, panels, sums, lines })
+        let formats = tensors[..per_expert].iter().map(Tensor::format).collect();
+        let experts = tensors.len() / per_expert;
+        Ok(Self { name: name.into(), columns, outputs, experts, formats, panels, sums, lines })
     }
 
     /// A panel's lines, and the checksum that they had when they were written.

@@ -12,21 +12,37 @@ use super::cache::Cache;
 use super::linear::{Finish, Linear};
 use super::memory::{Arena, Region};
 use super::pool::Pool;
+use super::recurrence::{self, Recurrence, State};
+use super::routing::Routing;
 use super::simd::{Simd, enter};
 use crate::batch::{Draw, Row};
 use crate::checksum::checksum;
-use crate::{Batch, Matrix, Norm, Op, Output, Program, Result, Vector};
+use crate::{Batch, Matrix, Mixture, Norm, Op, Output, Program, Result, Vector};
 
 pub struct Pass {
     pub program: Program,
     /// One for each attention operation.
     pub caches: Vec<Cache>,
+    /// One for each DeltaNet operation.
+    pub states: Vec<State>,
     buffers: Vec<Region<f32>>,
     operands: Vec<Region<f32>>,
     logits: Region<f32>,
     last_sampled: Region<u32>,
     linear: Linear,
     attention: Attention,
+    recurrence: Recurrence,
+    experts: Experts,
+}
+
+/// What the mixtures of a program share.
+struct Experts {
+    routing: Routing,
+    logits: Region<f32>,
+    /// By place in one set.
+    gated: Region<f32>,
+    /// By set, then place.
+    results: Region<f32>,
 }
 
 /// One batch on its way through the program.
@@ -38,6 +54,42 @@ struct Walk<'a, S> {
     phase: Phase,
     rows: &'a [Row<'a>],
     output: Output,
+}
+
+/// The matrices that an operation multiplies by, each with how many times a row meets it.
+pub fn products(op: &Op) -> Vec<(Matrix, usize)> {
+    match *op {
+        Op::Embed { .. } | Op::Attend(_) | Op::Recur(_) => Vec::new(),
+        Op::Project { matrix, .. }
+        | Op::Gate { matrix, .. }
+        | Op::Accumulate { matrix, .. }
+        | Op::Sample { matrix, .. } => vec![(matrix, 1)],
+        Op::Mixture(Mixture { router, ref sets, .. }) => (sets.iter())
+            .flat_map(|set| [set.gate_up, set.down].map(|matrix| (matrix, set.choices.len())))
+            .chain([(router, 1)])
+            .collect(),
+    }
+}
+
+impl Experts {
+    fn new(arena: &mut Arena, program: &Program, weights: &Weights, rows: usize) -> Result<Self> {
+        let most = |size: &dyn Fn(&Mixture) -> usize| {
+            let sizes =
+                program.ops.iter().map(|op| if let Op::Mixture(mixture) = op { size(mixture) } else { 0 });
+            sizes.max().unwrap_or(0)
+        };
+        let outputs = |matrix: Matrix| weights.matrices[matrix.0].outputs;
+        let gated = |mixture: &Mixture| {
+            mixture.sets.iter().map(|set| set.choices.len() * outputs(set.gate_up)).max().unwrap_or(0)
+        };
+        let results = |mixture: &Mixture| mixture.choices() * program.buffers[mixture.residual.0];
+        Ok(Self {
+            routing: Routing::new(arena, rows, most(&Mixture::choices), most(&|mixture| mixture.count + 1))?,
+            logits: arena.touched(&[rows, most(&|mixture| outputs(mixture.router))])?,
+            gated: arena.touched(&[rows, most(&gated)])?,
+            results: arena.touched(&[rows, most(&results)])?,
+        })
+    }
 }
 
 impl Pass {
@@ -53,14 +105,21 @@ impl Pass {
         };
         let vocab =
             |op: &Op| if let Op::Sample { matrix, .. } = op { weights.matrices[matrix.0].outputs } else { 0 };
-        let columns = weights.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or(0);
+        let uses: Vec<_> = (program.ops.iter().flat_map(products))
+            .map(|(matrix, times)| (&weights.matrices[matrix.0], limits.rows.saturating_mul(times)))
+            .collect();
         Ok(Self {
             buffers: rows_of(&program.buffers)?,
             operands: rows_of(&program.operands)?,
             logits: arena
                 .touched(&[limits.rows.min(DECODE_ROWS), program.ops.iter().map(vocab).max().unwrap_or(0)])?,
             last_sampled: arena.touched(&[limits.slots])?,
-            linear: Linear::new(arena, limits.rows, columns, threads)?,
+            linear: Linear::new(arena, &uses, threads)?,
+            recurrence: Recurrence::new(arena, &program, limits)?,
+            experts: Experts::new(arena, &program, weights, limits.rows)?,
+            states: recurrence::shapes(&program)
+                .map(|heads| State::new(arena, heads, limits.slots))
+                .collect::<Result<_>>()?,
             attention: Attention::new(arena, &program, limits.rows, threads)?,
             caches: program
                 .attends()
@@ -78,18 +137,32 @@ impl Pass {
         batch: &Batch,
         input: &[f32],
     ) -> Output {
-        let Self { program, caches, buffers, operands, logits, last_sampled, linear, attention } = self;
+        let Self {
+            program,
+            caches,
+            states,
+            buffers,
+            operands,
+            logits,
+            last_sampled,
+            linear,
+            attention,
+            recurrence,
+            experts,
+        } = self;
         let (rows, phase): (Vec<_>, _) = (batch.rows().collect(), batch.phase());
         if let Some(buffer) = program.input {
             buffers[buffer.0][..input.len()].copy_from_slice(input);
         }
         attention.begin(pool, &program.rope, &rows);
+        recurrence.begin(batch);
         let mut walk = Walk { simd, pool, weights, linear, phase, rows: &rows, output: Output::default() };
-        let mut caches = caches.iter_mut();
+        let (mut caches, mut states) = (caches.iter_mut(), states.iter_mut());
         for op in &program.ops {
             match *op {
-                Op::Recur(_) | Op::Mixture(_) => unimplemented!(),
-                Op::Embed { table, output, .. } => walk.embed(table, last_sampled, &mut buffers[output.0]),
+                Op::Embed { table, scale, output } => {
+                    walk.embed(table, scale, last_sampled, &mut buffers[output.0])
+                }
                 Op::Project { input, norm, matrix, bias, output } => {
                     walk.stage(&buffers[input.0], Some(norm), matrix, None);
                     let bias = bias.map(|bias| walk.vector(bias));
@@ -106,6 +179,8 @@ impl Pass {
                         rows: &rows,
                         heads: attend.heads,
                         norms,
+                        scale: attend.scale,
+                        gated: attend.gated,
                         qkv: &buffers[attend.qkv.0],
                     };
                     let cache = caches.next().expect("each attention operation has a cache");
@@ -113,6 +188,20 @@ impl Pass {
                         walk.report(Fault::Cache(attend.name.clone()));
                     }
                 }
+                Op::Recur(ref recur) => {
+                    let request = recurrence::Request {
+                        input: &buffers[recur.input.0],
+                        convolution: walk.vector(recur.convolution),
+                        rate: walk.vector(recur.rate),
+                        bias: walk.vector(recur.bias),
+                        norm: walk.scaling(recur.norm),
+                    };
+                    let state = states.next().expect("each DeltaNet operation has a state");
+                    if !recurrence.run(simd, walk.pool, &request, state, &mut operands[recur.output.0]) {
+                        walk.report(Fault::State(recur.name.clone()));
+                    }
+                }
+                Op::Mixture(ref mixture) => walk.mix(mixture, experts, &mut buffers[mixture.residual.0]),
                 Op::Accumulate { input, matrix, residual } => {
                     walk.stage(&operands[input.0], None, matrix, None);
                     walk.multiply(matrix, Finish::Add, &mut buffers[residual.0]);
@@ -153,7 +242,7 @@ impl<'a, S: Simd> Walk<'a, S> {
         Scaling { weights: self.vector(norm.weight), epsilon: norm.epsilon }
     }
 
-    fn embed(&mut self, table: Matrix, last_sampled: &[u32], output: &mut Region<f32>) {
+    fn embed(&mut self, table: Matrix, scale: f32, last_sampled: &[u32], output: &mut Region<f32>) {
         let (simd, rows, table) = (self.simd, self.rows, &self.weights.matrices[table.0]);
         let intact = AtomicBool::new(true);
         self.pool.run(rows.len(), &|tasks, _| {
@@ -165,6 +254,7 @@ impl<'a, S: Simd> Walk<'a, S> {
                 if !enter!(simd, table.read_row(token as usize, values)) {
                     intact.store(false, Relaxed);
                 }
+                values.iter_mut().for_each(|value| *value *= scale);
             }
         });
         if !intact.into_inner() {
@@ -180,18 +270,61 @@ impl<'a, S: Simd> Walk<'a, S> {
             rows: draws.map_or(self.rows.len(), <[Draw]>::len),
             columns,
             row: &|index| &source[draws.map_or(index, |draws| draws[index].row) * columns..][..columns],
+            places: None,
             norm: norm.map(|norm| self.scaling(norm)),
             formats: &matrix.formats,
             phase: if draws.is_some() { Phase::Decode } else { self.phase },
         };
-        self.linear.stage(self.simd, self.pool, &input);
+        self.linear.activations.cut(&[input.rows as u32]);
+        self.linear.activations.stage(self.simd, self.pool, &input);
     }
 
     fn multiply(&mut self, matrix: Matrix, finish: Finish, output: &mut Region<f32>) {
+        self.multiply_from(0, matrix, finish, output);
+    }
+
+    fn multiply_from(&mut self, first_row: usize, matrix: Matrix, finish: Finish, output: &mut Region<f32>) {
         let matrix = &self.weights.matrices[matrix.0];
-        if !self.linear.run(self.simd, self.pool, matrix, finish, output) {
+        if !self.linear.run(self.simd, self.pool, matrix, finish, output, first_row) {
             self.report(Fault::Weights(matrix.name.clone()));
         }
+    }
+
+    fn mix(&mut self, mixture: &Mixture, experts: &mut Experts, residual: &mut Region<f32>) {
+        let Experts { routing, logits, gated, results } = experts;
+        let (matrices, rows, store) = (&self.weights.matrices, self.rows.len(), Finish::Store { bias: None });
+        let router = &matrices[mixture.router.0];
+        self.stage(residual, Some(mixture.norm), mixture.router, None);
+        self.multiply(mixture.router, store, logits);
+        routing.choose(self.pool, mixture, &logits[..rows * router.outputs], router.outputs);
+        for set in &mixture.sets {
+            let (places, ends) = routing.sort(mixture, set, rows);
+            let (gate_up, down) = (&matrices[set.gate_up.0], &matrices[set.down.0]);
+            let input = Input {
+                rows,
+                columns: gate_up.columns,
+                row: &|row| &residual[row * gate_up.columns..][..gate_up.columns],
+                places: Some(places),
+                norm: Some(self.scaling(mixture.norm)),
+                formats: &gate_up.formats,
+                phase: self.phase,
+            };
+            self.linear.activations.cut(ends);
+            self.linear.activations.stage(self.simd, self.pool, &input);
+            self.multiply(set.gate_up, Finish::Gate, gated);
+            let input = Input {
+                rows: places.len(),
+                columns: down.columns,
+                row: &|place| &gated[place * down.columns..][..down.columns],
+                places: None,
+                norm: None,
+                formats: &down.formats,
+                phase: self.phase,
+            };
+            self.linear.activations.stage(self.simd, self.pool, &input);
+            self.multiply_from(rows * set.choices.start, set.down, store, results);
+        }
+        routing.combine(self.simd, self.pool, mixture, results, [rows, router.columns], residual);
     }
 
     fn sample(&mut self, draws: &[Draw], logits: &[f32], vocab: usize, last_sampled: &mut [u32]) {

@@ -154,7 +154,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     #[inline(always)]
     fn silu(self, x: Self::Floats) -> Self::Floats {
-        x / (self.splat(1.0) + self.exp2(x * self.splat(-std::f32::consts::LOG2_E)))
+        self.times_sigmoid(x, x)
+    }
+
+    #[inline(always)]
+    fn times_sigmoid(self, x: Self::Floats, gate: Self::Floats) -> Self::Floats {
+        x / (self.splat(1.0) + self.exp2(gate * self.splat(-std::f32::consts::LOG2_E)))
     }
 }
 
