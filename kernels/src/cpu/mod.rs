@@ -8,6 +8,7 @@ mod activations;
 mod attention;
 mod bandwidth;
 mod cache;
+mod embedding;
 mod flash;
 mod formats;
 mod linear;

@@ -10,7 +10,6 @@ use tandem_model::Format;
 
 use super::activations::{TILE_ROWS, Term, Tile};
 use super::formats::{Block, Float, GROUP, QUADS, Quantized, on_format};
-use super::panels::block_lines;
 use super::product::{Left, product};
 use super::simd::{LANES, Line, Simd, enter};
 
@@ -24,9 +23,12 @@ const AHEAD: usize = 192;
 pub fn multiply<S: Simd>(simd: S, format: Format, panel: &[Line], tile: &Tile, sums: &mut Sums) -> u32 {
     on_format!(format, F,
     float => enter!(simd, floats::<S, F>(simd, panel, tile, sums)),
-    quantized => match tile.refined_row() {
-        Some(terms) => enter!(simd, quantized_row::<S, F>(simd, panel, terms, &mut sums[0])),
-        None => enter!(simd, quantized::<S, F>(simd, panel, tile, sums)),
+    quantized => {
+        if F::SHORT && let Some(terms) = tile.refined_row() {
+            enter!(simd, quantized_row::<S, F>(simd, panel, terms, &mut sums[0]))
+        } else {
+            enter!(simd, quantized::<S, F>(simd, panel, tile, sums))
+        }
     })
 }
 
@@ -36,6 +38,16 @@ pub fn stream<S: Simd>(simd: S, lines: &[Line], checksum: &mut S::Words) {
     for line in lines {
         simd.prefetch(std::ptr::from_ref(line).wrapping_add(AHEAD));
         *checksum = *checksum + simd.words(line);
+    }
+}
+
+/// Streams one of `shares` about equal shares of the lines.
+#[inline(always)]
+fn stream_share<S: Simd>(simd: S, lines: &[Line], index: usize, shares: usize, checksum: &mut S::Words) {
+    let (share, rest) = (lines.len() / shares, lines.len() % shares);
+    stream(simd, &lines[index * share..][..share], checksum);
+    if index < rest {
+        stream(simd, &lines[shares * share + index..][..1], checksum);
     }
 }
 
@@ -55,19 +67,12 @@ fn unpack<S: Simd, F: Quantized>(
     group: usize,
     checksum: &mut S::Words,
 ) -> [Unpacked<S>; 2] {
-    let groups = const { F::FORMAT.block_values() / GROUP };
-    let (share, rest) = (lines.len() / groups, lines.len() % groups);
-    stream(simd, &lines[group * share..][..share], checksum);
-    if group < rest {
-        stream(simd, &lines[groups * share + group..][..1], checksum);
-    }
+    stream_share(simd, lines, group, const { F::FORMAT.block_values() / GROUP }, checksum);
     let zeros = [simd.splat(0.0); 2];
     let mut halves = [Unpacked { codes: [simd.splat_word(0); QUADS], scales: zeros, minimums: zeros }; 2];
     for (half, unpacked) in halves.iter_mut().enumerate() {
         let block = Block::new::<F>(simd, lines, half);
-        for quad in 0..QUADS {
-            unpacked.codes[quad] = F::codes(block, group, quad);
-        }
+        unpacked.codes = F::codes(block, group);
         for part in 0..F::SCALES {
             unpacked.scales[part] = F::scale(block, group, part);
             unpacked.minimums[part] = F::minimum(block, group, part);
@@ -78,7 +83,7 @@ fn unpack<S: Simd, F: Quantized>(
 
 #[inline(always)]
 fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, sums: &mut Sums) -> u32 {
-    let (lines, groups) = const { (block_lines(F::FORMAT), F::FORMAT.block_values() / GROUP) };
+    let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     sums[..tile.rows].fill([[0.0; LANES]; 2]);
     let mut checksum = simd.splat_word(0);
     for (index, block) in panel.chunks_exact(lines).enumerate() {
@@ -126,7 +131,7 @@ fn quantized_row<S: Simd, F: Quantized>(
     terms: &[[Term; 2]],
     output: &mut [[f32; LANES]; 2],
 ) -> u32 {
-    let (lines, groups) = const { (block_lines(F::FORMAT), F::FORMAT.block_values() / GROUP) };
+    let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
     for (block, terms) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups)) {
         macro_rules! unrolled {
@@ -240,19 +245,20 @@ fn float_rows<S: Simd, F: Float, const ROWS: usize, const HALVES: usize>(
     left: Left,
     sums: &mut [[[f32; LANES]; 2]],
 ) -> u32 {
-    let (lines, mut checksum) = (const { block_lines(F::FORMAT) }, simd.splat_word(0));
+    let (columns, mut checksum) = (const { F::FORMAT.block_values() }, simd.splat_word(0));
     for first in (0..2).step_by(HALVES) {
         checksum = simd.splat_word(0);
         let products = product::<S, ROWS, HALVES>(
             simd,
             left,
-            panel.len() / lines,
+            panel.len() / F::LINES * columns,
             #[inline(always)]
             |column| {
-                let (block, mut values) = (&panel[column * lines..][..lines], [simd.splat(0.0); HALVES]);
-                stream(simd, block, &mut checksum);
+                let (block, mut values) =
+                    (&panel[column / columns * F::LINES..][..F::LINES], [simd.splat(0.0); HALVES]);
+                stream_share(simd, block, column % columns, columns, &mut checksum);
                 for (half, value) in values.iter_mut().enumerate() {
-                    *value = F::value(Block::new::<F>(simd, block, first + half));
+                    *value = F::value(Block::new::<F>(simd, block, first + half), column % columns);
                 }
                 values
             },

@@ -1,13 +1,13 @@
 //! A matrix as the kernels read it: panels of 32 rows, each one stream of cache lines with its own checksum.
 //!
-//! A panel is the stored blocks of its rows, transposed as [`super::formats`] describes, so it takes the room
-//! that they took in the file. A tensor's last panel is filled up with zeros.
+//! A panel is the stored blocks of its rows, transposed as [`super::formats`] describes, so it takes at most
+//! a tenth more room than they took in the file. A tensor's last panel is filled up with zeros.
 
 use std::ops::Range;
 
 use tandem_model::{Format, Tensor};
 
-use super::formats::{Layout, on_format};
+use super::formats::{Layout, on_format, stored_bytes};
 use super::memory::{Arena, Region};
 use super::pool::Pool;
 use super::simd::{LANES, Line};
@@ -39,56 +39,37 @@ pub struct Panels {
     lines: Region<Line>,
 }
 
-/// The lines that hold one block of each of a panel's rows.
-pub const fn block_lines(format: Format) -> usize {
-    let (fields, mut index, mut bytes) = (format.fields(), 0, 0);
-    while index < fields.len() {
-        (bytes, index) = (bytes + fields[index], index + 1);
-    }
-    bytes * PANEL_ROWS / size_of::<Line>()
-}
-
-/// Calls `visit` with each field's bytes in a stored block, and its offset in the block's lines for `row`.
+/// Writes a recoded block to a row's places in the block's lines.
 #[inline(always)]
-fn each_field<L: Layout>(row: usize, mut visit: impl FnMut(Range<usize>, usize)) {
-    let bytes = const { 2 * block_lines(L::FORMAT) };
-    for short in 0..L::SHORTS.len() / 2 {
-        let start = L::SHORTS.start + 2 * short;
-        visit(start..start + 2, 2 * (short * PANEL_ROWS + row));
+fn transpose<L: Layout>(block: &[u8], row: usize, lines: &mut [Line]) {
+    let (shorts, words) = lines.split_at_mut(L::SHORTS.len() / 2);
+    for (line, short) in shorts.iter_mut().zip(block[L::SHORTS].as_chunks().0) {
+        bytemuck::cast_mut::<_, [u16; PANEL_ROWS]>(line)[row] = u16::from_le_bytes(*short);
     }
-    for word in 0..(bytes - L::SHORTS.len()) / 4 {
-        let start = 4 * word + if 4 * word < L::SHORTS.start { 0 } else { L::SHORTS.len() };
-        visit(start..start + 4, L::SHORTS.len() * PANEL_ROWS + 4 * (word * PANEL_ROWS + row));
+    let words = bytemuck::cast_slice_mut::<_, [u32; PANEL_ROWS]>(words);
+    let (before, after) = words.split_at_mut(L::SHORTS.start / 4);
+    for (lines, bytes) in [(before, block), (after, &block[L::SHORTS.end..])] {
+        for (lines, word) in lines.iter_mut().zip(bytes.as_chunks().0) {
+            lines[row] = u32::from_le_bytes(*word);
+        }
     }
 }
 
 /// Transposes up to a panel's worth of stored rows.
 fn pack<L: Layout>(stored: &[u8], panel: &mut [Line]) {
-    let lines = const { block_lines(L::FORMAT) };
-    let (block, row_bytes) = (&mut [0; BLOCK_BYTES][..2 * lines], 2 * panel.len());
-    // Some lines at a time, which stay in the nearest cache until every row has been written to them.
-    let step = 128usize.next_multiple_of(lines);
-    for (index, target) in panel.chunks_mut(step).enumerate() {
+    let (block, bytes) = (&mut [0; BLOCK_BYTES][..L::BYTES], const { stored_bytes(L::FORMAT) });
+    let row_bytes = panel.len() / L::LINES * bytes;
+    // Some blocks at a time, whose lines stay in the nearest cache until every row has been written to them.
+    let step = 128usize.div_ceil(L::LINES);
+    for (index, target) in panel.chunks_mut(step * L::LINES).enumerate() {
         for (row, stored) in stored.chunks_exact(row_bytes).enumerate().take(PANEL_ROWS) {
-            let blocks = stored[2 * index * step..].chunks_exact(2 * lines);
-            for (stored, target) in blocks.zip(target.chunks_exact_mut(lines)) {
-                block.copy_from_slice(stored);
-                L::rearrange(block);
-                let target: &mut [u8] = bytemuck::cast_slice_mut(target);
-                each_field::<L>(row, |field, at| target[at..at + field.len()].copy_from_slice(&block[field]));
+            let blocks = stored[index * step * bytes..].chunks_exact(bytes);
+            for (stored, target) in blocks.zip(target.chunks_exact_mut(L::LINES)) {
+                block[..bytes].copy_from_slice(stored);
+                L::recode(block);
+                transpose::<L>(block, row, target);
             }
         }
-    }
-}
-
-fn decode_row<L: Layout>(panel: &[Line], row: usize, values: &mut [f32]) {
-    let lines = const { block_lines(L::FORMAT) };
-    let block = &mut [0; BLOCK_BYTES][..2 * lines];
-    for (source, values) in panel.chunks_exact(lines).zip(values.chunks_mut(L::FORMAT.block_values())) {
-        let source: &[u8] = bytemuck::cast_slice(source);
-        each_field::<L>(row, |field, at| block[field.clone()].copy_from_slice(&source[at..at + field.len()]));
-        L::rearrange(block);
-        L::FORMAT.decode(block, values);
     }
 }
 
@@ -116,7 +97,7 @@ impl Panels {
         let (columns, mut end) = (tensors[0].columns(), 0);
         let place = |&(output, tensor, row): &(usize, &Tensor, usize)| {
             let (format, start) = (tensor.format(), end);
-            end += columns / format.block_values() * block_lines(format);
+            end += columns / format.block_values() * on_format!(format, L => L::LINES);
             Panel { format, outputs: output..output + PANEL_ROWS.min(tensor.rows() - row), lines: start..end }
         };
         let panels: Vec<Panel> = sources.iter().map(place).collect();
@@ -125,9 +106,10 @@ impl Panels {
             for index in tasks {
                 let (panel, (_, tensor, row)) = (&panels[index], sources[index]);
                 // SAFETY: a panel's lines and sum are its own task's.
-                let (lines, sum) = unsafe { (lines.part(panel.lines.start, panel.lines.len()), sums.part(index, 1)) };
+                let (lines, sum) =
+                    unsafe { (lines.part(panel.lines.start, panel.lines.len()), sums.part(index, 1)) };
                 let stored = &tensor.bytes()[row * tensor.row(0).len()..];
-                on_format!(panel.format, L, float => pack::<L>(stored, lines), quantized => pack::<L>(stored, lines));
+                on_format!(panel.format, L => pack::<L>(stored, lines));
                 sum[0] = checksum(lines);
             }
         });
@@ -140,17 +122,6 @@ impl Panels {
     #[inline(always)]
     pub fn lines(&self, panel: usize) -> (&[Line], u32) {
         (&self.lines[self.panels[panel].lines.clone()], self.sums[panel])
-    }
-
-    /// Decodes one row of a single tensor. Says whether its panel matched its checksum.
-    #[inline(always)]
-    pub fn read_row(&self, row: usize, values: &mut [f32]) -> bool {
-        let ((lines, sum), row) = (self.lines(row / PANEL_ROWS), row % PANEL_ROWS);
-        let intact = checksum(lines) == sum;
-        on_format!(self.formats[0], L,
-            float => decode_row::<L>(lines, row, values),
-            quantized => decode_row::<L>(lines, row, values));
-        intact
     }
 
     #[cfg(test)]

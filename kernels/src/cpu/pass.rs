@@ -9,6 +9,7 @@ use super::Weights;
 use super::activations::{Input, Scaling};
 use super::attention::{Attention, Request};
 use super::cache::Cache;
+use super::embedding::read_row;
 use super::linear::{Finish, Linear};
 use super::memory::{Arena, Region};
 use super::pool::Pool;
@@ -251,7 +252,7 @@ impl<'a, S: Simd> Walk<'a, S> {
                 let token = if token == LAST_SAMPLED { last_sampled[sequence.slot as usize] } else { token };
                 // SAFETY: the row is this task's.
                 let values = unsafe { output.part(index * table.columns, table.columns) };
-                if !enter!(simd, table.read_row(token as usize, values)) {
+                if !read_row(simd, table, token as usize, values) {
                     intact.store(false, Relaxed);
                 }
                 values.iter_mut().for_each(|value| *value *= scale);

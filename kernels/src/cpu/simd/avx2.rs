@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, Table};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -192,6 +192,22 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn shift_signed(self, vector: Words, bits: usize) -> Words {
         Words(both!(|i| _mm256_srav_epi32(vector.0[i], _mm256_set1_epi32(bits as i32))))
+    }
+
+    #[inline(always)]
+    fn shuffle(self, table: &[u8; 16], indices: Words) -> Words {
+        Words(both!(|i| _mm256_shuffle_epi8(bytemuck::cast([*table; 2]), indices.0[i])))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &Table, _bits: usize, indices: Words) -> Words {
+        let (entries, mask) = (table.0.as_ptr().cast(), self.splat_word((1 << Table::MOST_BITS) - 1));
+        let mut found = [indices & mask, indices >> 16 & mask];
+        for indices in found.iter_mut().flat_map(|half| &mut half.0) {
+            // SAFETY: the token proves AVX2, and the word at each masked index lies in the table.
+            *indices = unsafe { _mm256_i32gather_epi32::<2>(entries, *indices) };
+        }
+        found[0] & self.splat_word(0xffff) | found[1] << 16
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, Table};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -152,6 +152,29 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn shift_signed(self, vector: Words, bits: usize) -> Words {
         Words(native!(_mm512_srav_epi32(vector.0, _mm512_set1_epi32(bits as i32))))
+    }
+
+    #[inline(always)]
+    fn shuffle(self, table: &[u8; 16], indices: Words) -> Words {
+        Words(native!(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), indices.0)))
+    }
+
+    /// A gather is several times slower than permuting each 64 entries and choosing among the results.
+    #[inline(always)]
+    fn look_up(self, table: &Table, bits: usize, indices: Words) -> Words {
+        let mut found = [indices.0; 1 << (Table::MOST_BITS - 6)];
+        for (found, entries) in found[..1 << (bits - 6)].iter_mut().zip(table.0.as_chunks::<64>().0) {
+            let [low, high] = native!(transmute::<[u16; 64], [__m512i; 2]>(*entries));
+            *found = native!(_mm512_permutex2var_epi16(low, indices.0, high));
+        }
+        for bit in (6..bits).rev() {
+            let set = native!(_mm512_test_epi16_mask(indices.0, _mm512_set1_epi16(1 << bit)));
+            let distance = 1 << (bit - 6);
+            for index in 0..distance {
+                found[index] = native!(_mm512_mask_blend_epi16(set, found[index], found[index + distance]));
+            }
+        }
+        Words(found[0])
     }
 
     #[inline(always)]

@@ -10,6 +10,14 @@ pub const LANES: usize = 16;
 /// One vector in memory, which is also one cache line.
 pub type Line = [u32; LANES];
 
+/// A table for [`Simd::look_up`]. There is room after the last entry, so that each can be read as a word.
+#[repr(align(64))]
+pub struct Table(pub [u16; (1 << Table::MOST_BITS) + 1]);
+
+impl Table {
+    pub const MOST_BITS: usize = 10;
+}
+
 /// Implements operators for a vector type, each from an expression over its two operands.
 macro_rules! operators {
     ($vector:ty, |$a:ident, $b:ident| $($operator:ident $method:ident $right:ty => $body:expr;)*) => {$(
@@ -97,6 +105,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn max_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_signed(self, vector: Self::Words, bits: usize) -> Self::Words;
+    /// Replaces each byte, which is below 16, by that entry of the table.
+    fn shuffle(self, table: &[u8; 16], indices: Self::Words) -> Self::Words;
+    /// Replaces each half of each word, which is below `2^bits`, by that entry of the table. `bits` is 6 or more.
+    fn look_up(self, table: &Table, bits: usize, indices: Self::Words) -> Self::Words;
 
     fn sum(self, vector: Self::Floats) -> f32;
     /// Any lane, if one is NaN.

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, Table};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -147,6 +147,19 @@ impl Simd for Portable {
     #[inline(always)]
     fn shift_signed(self, vector: Words, bits: usize) -> Words {
         Words(from_fn(|i| (vector.0[i].cast_signed() >> bits).cast_unsigned()))
+    }
+
+    /// It goes byte by byte, so inlining would gain little and make long kernels.
+    #[inline(never)]
+    fn shuffle(self, table: &[u8; 16], indices: Words) -> Words {
+        let indices: [u8; 4 * LANES] = bytemuck::cast(indices.0);
+        Words(bytemuck::cast(indices.map(|index| table[usize::from(index) % table.len()])))
+    }
+
+    #[inline(never)]
+    fn look_up(self, table: &Table, _bits: usize, indices: Words) -> Words {
+        let indices: [u16; 2 * LANES] = bytemuck::cast(indices.0);
+        Words(bytemuck::cast(indices.map(|index| table.0[usize::from(index) % (1 << Table::MOST_BITS)])))
     }
 
     #[inline(always)]
