@@ -149,6 +149,13 @@ pub fn mixes_experts(subject: &Subject) {
         0.0,
         71,
     );
+    // The size of a real expert, which a backend may round more coarsely than the small ones above.
+    check_mixture(
+        subject,
+        Shape { hidden: 1024, count: 6, used: 4, routed: (plain.0, 512), shared: None },
+        0.3,
+        97,
+    );
 }
 
 pub fn mixes_experts_of_every_format(subject: &Subject) {

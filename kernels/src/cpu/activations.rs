@@ -110,11 +110,9 @@ fn stride(columns: usize) -> usize {
 /// Prefill refines a group if the square of its peak is at least this many times the mean of those in its row.
 ///
 /// Other engines round activations in groups as long as the weights' blocks. Against blocks of 256, shorter
-/// groups are already a wide margin, and only true outliers need more. In a row of few groups noise does not
-/// average out, and an outlier makes much of the mean, so the bar is lower.
-fn threshold(format: Format, columns: usize) -> f32 {
-    let bar = if format.block_values() >= 8 * GROUP { 4.0 } else { 1.5 };
-    f32::min(bar, (columns / GROUP) as f32 / 8.0)
+/// groups are already a wide margin, and only true outliers need more.
+fn threshold(format: Format) -> f32 {
+    if format.block_values() >= 8 * GROUP { 4.0 } else { 1.5 }
 }
 
 /// Rounds values of at most 127 to a term, and leaves in them what was rounded away.
@@ -185,7 +183,7 @@ impl Activations {
         self.refined[..lists].iter_mut().for_each(|count| *count.get_mut() = 0);
         let floats = input.formats.iter().copied().any(is_float);
         let quantized = input.formats.iter().filter(|&&format| !is_float(format));
-        let threshold = quantized.map(|&format| threshold(format, input.columns)).reduce(f32::min);
+        let threshold = quantized.copied().map(threshold).reduce(f32::min);
         let copies = input.places.map_or(1, |places| places.len() / input.rows);
         pool.run(input.rows, &|rows, thread| {
             enter!(simd, {

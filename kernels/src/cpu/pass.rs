@@ -20,6 +20,10 @@ use crate::batch::{Draw, Row};
 use crate::checksum::checksum;
 use crate::{Batch, Matrix, Mixture, Norm, Op, Output, Program, Result, Vector};
 
+/// The weights in one matrix of an expert, below which its result hangs on so few values that rounding noise
+/// does not average out. The inputs of a smaller expert are refined throughout, as in decode.
+const SMALL_EXPERT: usize = 1024 * 512;
+
 pub struct Pass {
     pub program: Program,
     /// One for each attention operation.
@@ -301,6 +305,7 @@ impl<'a, S: Simd> Walk<'a, S> {
         for set in &mixture.sets {
             let (places, ends) = routing.sort(mixture, set, rows);
             let (gate_up, down) = (&matrices[set.gate_up.0], &matrices[set.down.0]);
+            let phase = if down.outputs * down.columns < SMALL_EXPERT { Phase::Decode } else { self.phase };
             let input = Input {
                 rows,
                 columns: gate_up.columns,
@@ -308,7 +313,7 @@ impl<'a, S: Simd> Walk<'a, S> {
                 places: Some(places),
                 norm: Some(self.scaling(mixture.norm)),
                 formats: &gate_up.formats,
-                phase: self.phase,
+                phase,
             };
             self.linear.activations.cut(ends);
             self.linear.activations.stage(self.simd, self.pool, &input);
@@ -320,7 +325,7 @@ impl<'a, S: Simd> Walk<'a, S> {
                 places: None,
                 norm: None,
                 formats: &down.formats,
-                phase: self.phase,
+                phase,
             };
             self.linear.activations.stage(self.simd, self.pool, &input);
             self.multiply_from(rows * set.choices.start, set.down, store, results);
