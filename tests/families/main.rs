@@ -29,7 +29,8 @@ fn check(device: Device, family: &str, files: &[&str], tolerance: f32) {
         let mut backend = match device.open() {
             Err(error @ tandem_kernels::Error::Unavailable(_)) => {
                 // Written past the harness, which captures `eprintln!`.
-                return writeln!(std::io::stderr(), "{family} on {device} skipped: {error}").unwrap();
+                let notice = format!("{family} on {device} skipped: {error}\n");
+                return std::io::stderr().write_all(notice.as_bytes()).unwrap();
             }
             backend => backend.unwrap(),
         };
