@@ -13,10 +13,8 @@ use tandem_model::{FeedForward, Mixer, Model, ModelSpec, Rope};
 
 /// The reference keeps keys and values in f16, where transformers has f32.
 const REFERENCE_TOLERANCE: f32 = 0.005;
-/// Fast backends also round activations to 16 bits.
+/// Fast backends may also round activations.
 const FAST_TOLERANCE: f32 = 0.02;
-/// The CPU rounds activations to 8 bits for quantized weights.
-const EIGHT_BIT_TOLERANCE: f32 = 0.1;
 
 /// Relative, so that the binary can run in a copy of the repository.
 fn fixture(family: &str, file: &str) -> PathBuf {
@@ -43,7 +41,7 @@ fn check(device: Device, family: &str, files: &[&str], tolerance: f32) {
 }
 
 macro_rules! families {
-    ($($family:ident: $files:expr, $cpu_tolerance:expr;)*) => {$(
+    ($($family:ident: $files:expr;)*) => {$(
         mod $family {
             use super::*;
 
@@ -54,7 +52,7 @@ macro_rules! families {
 
             #[test]
             fn cpu() {
-                check(Device::Cpu { threads: 2 }, stringify!($family), &$files, $cpu_tolerance);
+                check(Device::Cpu { threads: 2 }, stringify!($family), &$files, FAST_TOLERANCE);
             }
 
             #[test]
@@ -66,17 +64,17 @@ macro_rules! families {
 }
 
 families! {
-    llama: ["model-00001-of-00003.gguf"], FAST_TOLERANCE;
-    mistral: ["model.gguf"], FAST_TOLERANCE;
-    qwen2: ["model.gguf"], FAST_TOLERANCE;
-    qwen3: ["model.gguf"], FAST_TOLERANCE;
-    mixtral: ["model.gguf", "unstacked.gguf"], FAST_TOLERANCE;
-    qwen3_moe: ["model.gguf"], FAST_TOLERANCE;
-    qwen3_moe_nvfp4: ["model.gguf"], EIGHT_BIT_TOLERANCE;
-    qwen3_5: ["model.gguf"], FAST_TOLERANCE;
-    qwen3_5_moe: ["model.gguf"], FAST_TOLERANCE;
-    granite: ["model.gguf"], FAST_TOLERANCE;
-    granite_moe: ["model.gguf"], FAST_TOLERANCE;
+    llama: ["model-00001-of-00003.gguf"];
+    mistral: ["model.gguf"];
+    qwen2: ["model.gguf"];
+    qwen3: ["model.gguf"];
+    mixtral: ["model.gguf", "unstacked.gguf"];
+    qwen3_moe: ["model.gguf"];
+    qwen3_moe_nvfp4: ["model.gguf"];
+    qwen3_5: ["model.gguf"];
+    qwen3_5_moe: ["model.gguf"];
+    granite: ["model.gguf"];
+    granite_moe: ["model.gguf"];
 }
 
 type Mistake = fn(&mut ModelSpec);
