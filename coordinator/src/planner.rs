@@ -125,15 +125,15 @@ impl Needs {
                 state: layer.state_bytes() as u64,
             }
         };
-        // Unlike layers have scratch of their own.
+        // Unlike blocks have scratch of their own.
         let activations: BTreeSet<_> =
-            spec.layers.iter().map(|layer| layer.activations(spec.hidden)).collect();
+            spec.layers.iter().flat_map(|layer| layer.activations(spec.hidden).into_iter().enumerate()).collect();
         Self {
             layers: spec.layers.iter().enumerate().map(layer).collect(),
             embedding: bytes(ModelSpec::EMBEDDING),
             head: bytes(spec.head()),
             tied: spec.tied,
-            scratch_per_row: 4 * activations.iter().sum::<usize>() as u64,
+            scratch_per_row: 4 * activations.iter().map(|(_, values)| values).sum::<usize>() as u64,
             slots: SLOTS,
             scratch: DECODE_SCRATCH * (DECODE_ROWS * spec.vocab) as u64,
             context: spec.context,

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use tandem_step::{
-    DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, Phase, Sampled, Sampling, Sequence,
+    DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, PREFILL_ALIGNMENT, Phase, Sampled, Sampling, Sequence,
     Step,
 };
 
@@ -254,7 +254,8 @@ impl Running {
             Phase::Decode if ahead && self.sent + 1 < *limit => &[LAST_SAMPLED],
             Phase::Decode => &[],
         };
-        known[..known.len().min(room)].to_vec()
+        let cut = if phase == Phase::Prefill { room - room % PREFILL_ALIGNMENT } else { room };
+        known[..if known.len() <= room { known.len() } else { cut }].to_vec()
     }
 
     fn send(&mut self, tokens: Vec<u32>) -> Sequence {

@@ -34,7 +34,7 @@ pub struct Output {
 ///
 /// - All memory is allocated by the time [`Backend::prepare`] returns.
 /// - A row's bits depend on its phase and its sequence's earlier rows, never on the rest of the batch, on
-///   how a prompt was cut into chunks, on which pages it has, or on the number of threads.
+///   where a prompt was cut (at multiples of `PREFILL_ALIGNMENT`), on which pages it has, or on the number of threads.
 /// - Weights and KV are summed as they are read, and a sum that differs from the one taken when they were
 ///   written is a fault in that batch's output.
 pub trait Backend: Send {

@@ -165,8 +165,8 @@ impl Layer {
         }
     }
 
-    /// A bound on the values that one row has in scratch on its way through this layer.
-    pub fn activations(&self, hidden: usize) -> usize {
+    /// Bounds on the values that one row has in scratch: for the residual, the mixer and the feed-forward block.
+    pub fn activations(&self, hidden: usize) -> [usize; 3] {
         let mixer = match self.mixer {
             Mixer::Attention(Attention { heads, kv_heads, head_dim, .. }) => {
                 (4 * heads + 2 * kv_heads) * head_dim
@@ -179,7 +179,7 @@ impl Layer {
                 count + (used + 2) * (2 * hidden + 2 * width) + 2 * shared_width.unwrap_or(0)
             }
         };
-        3 * hidden + mixer + feed_forward
+        [3 * hidden, mixer, feed_forward]
     }
 
     fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {

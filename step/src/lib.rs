@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// Tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
+/// A prompt is cut into steps only at multiples of this, so that DeltaNet's chunks do not move with the cuts.
+pub const PREFILL_ALIGNMENT: usize = 16;
 /// The most rows in a [`Phase::Decode`] step, and the most sequences in any step.
 pub const DECODE_ROWS: usize = 16;
 /// The most alternatives that may be reported for one token.

@@ -283,10 +283,10 @@ fn check_batches(subject: &Subject, model: fn(&mut Builder)) {
         (300..312).map(|at| alone.run(Decode, &[drawing(SCORED, span(0, at..at + 1))])).collect();
 
     let mut shared = Rig::new(subject, 300, PAGES, model);
-    let first = shared.run(Prefill, &[span(1, 0..37), span(0, 0..1)]);
-    let second = shared.run(Prefill, &[span(0, 1..102), span(2, 0..9)]);
-    let third = shared.run(Prefill, &[span(2, 9..20), drawing(SCORED, span(0, 102..300))]);
-    assert!([row(&first, 37..38), row(&second, 0..101), row(&third, 11..209)].concat() == prompt.rows);
+    let first = shared.run(Prefill, &[span(1, 0..37), span(0, 0..16)]);
+    let second = shared.run(Prefill, &[span(0, 16..112), span(2, 0..9)]);
+    let third = shared.run(Prefill, &[span(2, 9..20), drawing(SCORED, span(0, 112..300))]);
+    assert!([row(&first, 37..53), row(&second, 0..96), row(&third, 11..199)].concat() == prompt.rows);
     assert_eq!(third.sampled, prompt.sampled);
 
     let among = shared.run(Decode, &[drawing(SCORED, span(1, 37..38)), drawing(SCORED, span(0, 300..301))]);

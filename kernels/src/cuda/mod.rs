@@ -89,7 +89,8 @@ impl Cuda {
             free_memory: free as u64,
             reserve: RESERVE,
             weight_growth: 1.02,
-            prefill_rows: 2048,
+            // Enough jobs to keep each processor busy to the end, and enough rows for each expert.
+            prefill_rows: if gpu.target.hopper { 4096 } else { 1024 },
         })
     }
 }
@@ -103,7 +104,7 @@ fn queue(gpu: &Gpu, functions: &HashMap<Kernel, Function>, launches: &[Launch]) 
 /// One batch of each shape that has kernels of its own, the decode sizes first.
 fn shapes() -> impl Iterator<Item = Shape> {
     let decode = DECODE_SIZES.map(|rows| Shape { phase: Phase::Decode, lengths: vec![1; rows], draws: rows });
-    decode.into_iter().chain([Shape { phase: Phase::Prefill, lengths: vec![1], draws: 0 }])
+    decode.into_iter().chain(DECODE_SIZES.map(|draws| Shape { phase: Phase::Prefill, lengths: vec![1; draws], draws }))
 }
 
 fn unprepared() -> Error {

@@ -6,7 +6,7 @@ use super::Cuda;
 use super::arguments::Ending;
 use super::nvrtc::Nvrtc;
 use super::packing::device_format;
-use super::tiling::{self, DECODE_SIZES, Kernel, Routing, Target};
+use super::tiling::{self, DECODE_SIZES, Input, Kernel, Routing, Seat, Target};
 use crate::Heads;
 use crate::conformance::{Subject, skip, suite};
 
@@ -44,12 +44,12 @@ fn kernels(target: &Target) -> Vec<Kernel> {
     for (index, formats) in formats.iter().enumerate() {
         let (rows, tiles, ending) = (DECODE_SIZES[index % 3], [16, 48, 3, 112][index % 4], endings[index % 5]);
         kernels.push(tiling::embed(formats[0], tiles));
-        kernels.push(target.decode_product(formats, tiles, ending, rows, rows == 1 && tiles < 48, None));
+        kernels.push(target.decode_product(formats, tiles, ending, Input { rows, norms: rows == 1 && tiles < 48, routed: None }, Seat::Wide));
         kernels.push(target.prefill_product(formats, tiles, ending).0);
     }
     let routing = Routing { experts: 256, used: 8, choices: 9 };
-    kernels.push(target.decode_product(&[Format::Q4_K], 8, Ending::Swiglu, 1, true, Some((routing, 8))));
-    kernels.push(target.decode_product(&[Format::Q6_K], 18, Ending::Accumulate, 1, false, Some((routing, 2))));
+    kernels.push(target.decode_product(&[Format::Q4_K], 8, Ending::Swiglu, Input { rows: 1, norms: true, routed: Some((routing, 8)) }, Seat::Wide));
+    kernels.push(target.decode_product(&[Format::Q6_K], 18, Ending::Accumulate, Input { rows: 1, norms: false, routed: Some((routing, 2)) }, Seat::Narrow));
     kernels.extend(tiling::dispatch(routing, 8));
     kernels.extend(tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true }));
     for (queries, kv, size) in [(9, 3, 64), (32, 8, 128), (24, 4, 256)] {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tandem_model::{Delta, Format};
-use tandem_step::{PAGE_TOKENS, Phase};
+use tandem_step::{PAGE_TOKENS, PREFILL_ALIGNMENT, Phase};
 
 use super::arguments::Ending;
 use super::packing::tile_bytes;
@@ -15,7 +15,7 @@ pub(super) const VOCABULARY_SLICES: usize = 128;
 /// Strips in one job of the prefill matrix kernel.
 pub(super) const PREFILL_STRIPS: usize = 8;
 pub(super) const MAX_PREFILL_ROWS: usize = 256;
-pub(super) const DELTA_CHUNK: usize = 16;
+pub(super) const DELTA_CHUNK: usize = PREFILL_ALIGNMENT;
 /// The sizes of the structures in `device/delta.cuh`, which checks them.
 pub(super) const STATE_BYTES: usize = 70_160;
 pub(super) const KEY_CHUNK_BYTES: usize = 8192;
@@ -110,6 +110,28 @@ pub(super) fn sampling() -> [Kernel; 2] {
     [("scan_logits", 256), ("draw_token", 512)].map(|(name, threads)| Kernel::new(name, threads).with("SLICES", VOCABULARY_SLICES))
 }
 
+/// A decode product's share of a processor's shared memory, where two kernels are to be resident at once.
+///
+/// The device puts a block wherever most would fit, so a processor with room for two may get both while
+/// another gets none, which nearly doubles the kernel's time. Two wide blocks never fit together, and a narrow
+/// kernel only ever follows a wide one, beside which there is room for just one block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Seat {
+    Wide,
+    Narrow,
+}
+
+/// What a decode product multiplies.
+#[derive(Clone, Copy)]
+pub(super) struct Input {
+    /// One of [`DECODE_SIZES`].
+    pub rows: usize,
+    /// The kernel norms its one row itself.
+    pub norms: bool,
+    /// For experts, with the tiles in one expert's strip.
+    pub routed: Option<(Routing, usize)>,
+}
+
 /// How a row chooses its experts.
 #[derive(Clone, Copy)]
 pub(super) struct Routing {
@@ -159,21 +181,24 @@ impl Target {
         (self.shared_bytes + BLOCK_OVERHEAD) / (shared_bytes + BLOCK_OVERHEAD)
     }
 
-    /// `norms` fuses the norm, for one row only. `routed` has the tiles in one expert's strip.
-    pub fn decode_product(&self, formats: &[Format], tiles: usize, ending: Ending, rows: usize, norms: bool, routed: Option<(Routing, usize)>) -> Kernel {
-        // With dependent launch, half of a processor is left for the next kernel.
+    pub fn decode_product(&self, formats: &[Format], tiles: usize, ending: Ending, input: Input, seat: Seat) -> Kernel {
+        let Input { rows, norms, routed } = input;
         let sharers = 1 + usize::from(self.dependent_launch);
-        let budget = (self.shared_bytes + BLOCK_OVERHEAD) / sharers - BLOCK_OVERHEAD;
+        let half = (self.shared_bytes + BLOCK_OVERHEAD) / sharers - BLOCK_OVERHEAD;
+        let margin = if self.dependent_launch { 1024 } else { 0 };
+        let (budget, own_budget) = (half - margin, if seat == Seat::Wide { half + margin } else { half - margin });
         let rest = |warps: usize, rows: usize| (if rows == 1 { 512 * tiles } else { 16 }) + 1028 * warps + 4 * tiles + 416;
         let least_ring = |warps: usize, slots: usize| warps * slot_bytes(formats).max(slots * tile_bytes(formats[0]));
         // The warp count fixes the order of summation, so it may not depend on `rows`.
         let fits = |warps: usize, slots, room| least_ring(warps, slots) + rest(warps, 1) <= room;
         let warps = [(8, 2), (6, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, budget));
         let warps = warps.or([(8, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, self.shared_bytes))).map_or(2, |found| found.0);
-        let ring = budget.saturating_sub(rest(warps, rows)).max(least_ring(warps, 2)) / 16 * 16;
+        // Bounds the registers, so that a mixer's block fits beside this one.
+        let resident = if self.dependent_launch && rows == 1 { 3 } else { sharers };
+        let ring = own_budget.saturating_sub(rest(warps, rows)).max(least_ring(warps, 2)) / 16 * 16;
         let kernel = product("decode_product", 32 * (warps + 1), formats, tiles, ending).shared(ring + rest(warps, rows));
         let kernel = kernel.with("ROWS", rows).with("WARPS", warps).with("NORMS", norms).with("RING_BYTES", ring);
-        let kernel = kernel.with("RESIDENT", sharers).with("FLIGHT_BYTES", 48 * 1024).with("ROUTED", u8::from(routed.is_some()));
+        let kernel = kernel.with("RESIDENT", resident).with("FLIGHT_BYTES", 48 * 1024).with("ROUTED", u8::from(routed.is_some()));
         match routed {
             Some((routing, stored_tiles)) => routing.specialise(kernel).with("STORED_TILES", stored_tiles),
             None => kernel.with("STORED_TILES", tiles),

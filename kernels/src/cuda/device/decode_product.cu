@@ -74,6 +74,7 @@ INLINE u32 stored_strip(const Product& product, const Shared& shared, u32 strip,
 // Returns this lane's part of what the tiles should sum to.
 template <typename Format>
 INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& share) {
+    Baton baton(product);
 #if ROUTED
     // The logits are from the kernel ahead for gate and up, and from one that has ended for down.
     if (NORMS) await_inputs();
@@ -89,7 +90,6 @@ INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& s
     // More than this in flight would gain no bandwidth, and make every other read wait in a longer queue.
     constexpr int AHEAD = (FLIGHT_BYTES / 16 + Share<Format>::ROUND_CHUNKS - 1) / Share<Format>::ROUND_CHUNKS;
     Ring<SLOTS> ring{shared.barriers}, arrived{shared.barriers};
-    Baton baton(product);
     for (int first = 0; first < share.count * TILES; first += WARPS) {
         int pieces = min(WARPS, share.count * TILES - first);
         u32 own = first + min(lane(), pieces - 1u), tile = own % TILES;
@@ -199,6 +199,13 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT) decode_prod
     shared.barriers.init(WARPS);
     int rows = *product.rows;
     if (blockIdx.y >= rows) return await_inputs();
+    const Segment& last = product.segments[SEGMENTS - 1];
+    if (blockIdx.x >= last.first_share + last.shares) {
+        // A block with no strips only holds its processor's place while the next kernel is let in.
+        await_inputs();
+        for (long long start = clock64(); DEPENDENT_LAUNCH && clock64() - start < 3000;) __nanosleep(100);
+        return;
+    }
     __syncthreads();
     u32 balance;
     with_segment(product, blockIdx.x, [&](auto kind, const Segment& segment) {

@@ -53,11 +53,6 @@ struct Delta {
 
     INLINE const float* row(int index) const { return input + u64(index) * pitch; }
     INLINE State& state(int slot, int head) const { return states[slot * VALUE_HEADS + head]; }
-
-    INLINE float log_decay(int index, int head) const {
-        float alpha = row(index)[ALPHAS + head] + bias[head];
-        return rate[head] * (fmaxf(alpha, 0) + log1pf(expf(-fabsf(alpha)))) + alpha * 0;
-    }
 };
 
 INLINE int key_head(int head) { return TILED ? head % KEY_HEADS : head / REPEATS; }
@@ -69,6 +64,9 @@ INLINE int first_channel(int head, int part) { return (part * KEY_HEADS + (part 
 INLINE float convolve(float4 taps, float oldest, float older, float old, float own) {
     return silu(fmaf(taps.w, own, fmaf(taps.z, old, fmaf(taps.y, older, taps.x * oldest))));
 }
+
+// exp(rate * softplus(alpha)).
+INLINE float decay_of(float rate, float alpha) { return expf(rate * (fmaxf(alpha, 0) + log1pf(expf(-fabsf(alpha))))); }
 
 INLINE int chunks_of(const Sequence& sequence) { return (sequence.rows + CHUNK - 1) / CHUNK; }
 

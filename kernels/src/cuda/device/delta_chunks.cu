@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__((2 + REPEATS) * 32) delta_chunks(co
     if (part == VALUE && lane() < CHUNK) {
         bool real = first + lane() < sequence.rows;
         int row = sequence.first_row + first + lane();
-        shared.decays[repeat][lane()] = real ? expf(job.log_decay(row, head)) : 1;
+        shared.decays[repeat][lane()] = real ? decay_of(job.rate[head], job.row(row)[ALPHAS + head] + job.bias[head]) : 1;
         shared.betas[repeat][lane()] = real ? sigmoid(job.row(row)[BETAS + head]) : 0;
     }
     HeadTile& tile = part == VALUE ? value_chunk.values : part == KEY ? key_chunk.keys : key_chunk.queries;

@@ -2,6 +2,7 @@
 #include "attention.cuh"
 
 extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2) merge_splits(const __grid_constant__ Attention job) {
+    admit_next_kernel();
     int head = blockIdx.x, row = blockIdx.y;
     if (row >= job.step->rows) return;
     int splits = min(SPLITS, position_of(job.step->sequence_of(row), row) / PAGE_TOKENS + 1);

@@ -47,12 +47,12 @@ INLINE void each_job(const Product& product, Visit visit) {
         Group group = product.groups ? product.groups[index / shares] : Group{0, first, min(rows, first + product.group_rows)};
         with_segment(product, share, [&](auto kind, const Segment& segment) {
             using Format = typename decltype(kind)::Type;
-            int first_strip = (share - segment.first_share) * WARPS, count = group.end - group.first;
+            int first_strip = (share - segment.first_share) * WARPS;
             if constexpr (ROWS > 128) {
-                if (count > 128) return visit(Job<Format, 256>{segment, group, first_strip});
+                if (group.end - group.first > 128) return visit(Job<Format, 256>{segment, group, first_strip});
             }
             if constexpr (ROWS > 64) {
-                if (count > 64) return visit(Job<Format, 128>{segment, group, first_strip});
+                if (group.end - group.first > 64) return visit(Job<Format, 128>{segment, group, first_strip});
             }
             visit(Job<Format, 64>{segment, group, first_strip});
         });
@@ -128,7 +128,7 @@ INLINE void multiply(const Product& product, Rings rings) {
                 if (piece == 1) balance += tile_sum<Format>(weights);
                 if (piece % Job::SLOT_SLABS == 0) rings.slabs.await_filled();
                 multiply_slab<Job::SIZE>(rings.shared.slabs[rings.slabs.slot] + piece % Job::SLOT_SLABS * Job::SIZE * 8, fragments, sums);
-                if ((piece + 1) % Job::SLOT_SLABS == 0) rings.slabs.release();
+                if ((piece + 1) % Job::SLOT_SLABS == 0) rings.slabs.release<false>();
             }
             rings.tiles.release();
         }

@@ -19,11 +19,17 @@ INLINE int warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 // With dependent launch a kernel starts before the last has ended. Until `await_inputs` it may read only
 // what no kernel of this step writes, and may write nothing. At least one block of each kernel must wait.
 //
-// The next kernel is let in only then. Each processor now holds one block of this kernel and has room for
-// one of the next; at any other moment some would get two and others none, which nearly doubles the time.
+// The next kernel is let in only then, when each processor has room for one of its blocks (see `Seat`).
 INLINE void await_inputs() {
 #if DEPENDENT_LAUNCH
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// For a kernel so small that the next may as well be let in at once.
+INLINE void admit_next_kernel() {
+#if DEPENDENT_LAUNCH
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -23,7 +23,7 @@ struct Barrier {
     }
 };
 
-// Makes this thread's writes to shared memory visible to `wgmma` and to bulk copies.
+// Orders this thread's use of shared memory before that of `wgmma` and of bulk copies.
 INLINE void publish_shared() {
 #if HOPPER
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -57,7 +57,11 @@ struct Ring {
 
     INLINE void await_filled() const { barriers.filled[slot].wait(lap); }
 
+    // Loads that this warp has issued may still be queued behind another block's, and a bulk copy would
+    // overtake them; hence the fence. What only `wgmma` has read, and finished with, needs none.
+    template <bool LOADED = true>
     INLINE void release() {
+        if (LOADED) publish_shared();
         __syncwarp();
         if (lane() == 0) barriers.emptied[slot].arrive();
         advance();

@@ -3,10 +3,10 @@
 use tandem_step::Phase;
 
 use super::Launches;
-use super::products::{decode_shares, formats, into, prefill_shares};
+use super::products::{formats, into, prefill_shares};
 use crate::cuda::arguments::{Dispatch, Ending, Group, Product, Segment};
 use crate::cuda::driver::Address;
-use crate::cuda::tiling::{self, Routing};
+use crate::cuda::tiling::{self, Input, Routing};
 use crate::{ExpertSet, Matrix, Mixture};
 
 impl Launches<'_> {
@@ -36,7 +36,7 @@ impl Launches<'_> {
             let ((format, segment), gated) = (sweep.segments[0], sweep.ending.is_some());
             let (stacked, side_by_side) = if gated { (set.choices.len(), 1) } else { (1, set.choices.len()) };
             let ending = sweep.ending.unwrap_or(Ending::Accumulate);
-            let kernel = self.target.decode_product(&[format], side_by_side * matrix.tiles, ending, 1, gated, Some((routing, matrix.tiles)));
+            let input = Input { rows: 1, norms: gated, routed: Some((routing, matrix.tiles)) };
             let product = Product {
                 rows: self.all.count,
                 logits: logits.values,
@@ -47,8 +47,7 @@ impl Launches<'_> {
                 ..product
             };
             let segments = [(format, Segment { strips: stacked as u32 * segment.strips, ..segment })];
-            let shares = decode_shares(&segments, self.target.processors);
-            self.push_product(kernel, [shares[0], self.all.rows, 1], matrix, &segments, &shares, product);
+            self.decode_product(matrix, &segments, side_by_side * matrix.tiles, ending, input, product);
         }
     }
 

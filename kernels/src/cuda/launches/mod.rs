@@ -12,7 +12,7 @@ use tandem_step::Phase;
 use super::arguments::{self, Ending, Product, Segment};
 use super::driver::Address;
 use super::step::Step;
-use super::tiling::{self, DECODE_SIZES, Kernel, Target, VOCABULARY_SLICES};
+use super::tiling::{self, DECODE_SIZES, Kernel, Seat, Target, VOCABULARY_SLICES};
 use super::weights::Weights;
 use super::workspace::Workspace;
 use crate::{Buffer, Matrix, Norm, Op, Program};
@@ -45,13 +45,15 @@ pub(super) struct Launches<'a> {
     shape: &'a Shape,
     all: Extent,
     list: Vec<Launch>,
+    /// For a decode product that would come next.
+    seat: Seat,
 }
 
 impl<'a> Launches<'a> {
     pub fn of(target: &'a Target, weights: &'a Weights, workspace: &'a Workspace, program: &'a Program, shape: &'a Shape) -> Vec<Launch> {
         let count = workspace.step + offset_of!(Step, rows) as Address;
         let all = Extent { phase: shape.phase, rows: shape.lengths.iter().sum(), count, gather: 0 };
-        let mut launches = Self { target, weights, workspace, program, shape, all, list: Vec::new() };
+        let mut launches = Self { target, weights, workspace, program, shape, all, list: Vec::new(), seat: Seat::Wide };
         launches.turns();
         let (mut caches, mut states) = (workspace.caches.iter(), workspace.states.iter());
         for op in &program.ops {
@@ -81,6 +83,7 @@ impl<'a> Launches<'a> {
     }
 
     fn push(&mut self, kernel: Kernel, grid: [usize; 3], argument: impl bytemuck::Pod) {
+        self.seat = Seat::Wide;
         self.list.push(Launch { kernel, grid, argument: bytemuck::bytes_of(&argument).to_vec() });
     }
 

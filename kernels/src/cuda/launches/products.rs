@@ -7,7 +7,7 @@ use super::{Launches, decode_size};
 use crate::cuda::arguments::{Ending, Normalize, Normed, Product, Segment};
 use crate::cuda::driver::Address;
 use crate::cuda::packing::tile_bytes;
-use crate::cuda::tiling::{self, DECODE_SIZES, Kernel, PREFILL_STRIPS};
+use crate::cuda::tiling::{self, DECODE_SIZES, Input, Kernel, PREFILL_STRIPS, Seat};
 use crate::cuda::weights::DeviceMatrix;
 use crate::cuda::workspace::Rows;
 use crate::{Buffer, Matrix, Norm};
@@ -37,7 +37,7 @@ pub(super) fn prefill_shares(segments: &[(Format, Segment)]) -> Vec<usize> {
 }
 
 /// Hands out up to `blocks` blocks, each to the segment whose blocks have the most to do.
-pub(super) fn decode_shares(segments: &[(Format, Segment)], blocks: usize) -> Vec<usize> {
+fn decode_shares(segments: &[(Format, Segment)], blocks: usize) -> Vec<usize> {
     let mut shares = vec![1; segments.len()];
     for _ in shares.len()..blocks {
         let strips = |index: usize| segments[index].1.strips as usize;
@@ -72,10 +72,8 @@ impl Launches<'_> {
         for sweep in &matrix.sweeps {
             let ending = sweep.ending.unwrap_or(ending);
             if extent.phase == Phase::Decode {
-                let (rows, norms) = (DECODE_SIZES[decode_size(extent.rows)], product.normed.values != 0);
-                let kernel = self.target.decode_product(&formats(&sweep.segments), matrix.tiles, ending, rows, norms, None);
-                let shares = decode_shares(&sweep.segments, self.target.processors);
-                self.push_product(kernel, [shares.iter().sum(), 1, 1], matrix, &sweep.segments, &shares, product);
+                let input = Input { rows: DECODE_SIZES[decode_size(extent.rows)], norms: product.normed.values != 0, routed: None };
+                self.decode_product(matrix, &sweep.segments, matrix.tiles, ending, input, product);
                 continue;
             }
             // A few rows of floats would shrink the rings for all the others.
@@ -85,6 +83,17 @@ impl Launches<'_> {
                 let (group_rows, blocks) = self.target.prefill_groups(shares.iter().sum(), extent.rows, most_rows);
                 self.push_product(kernel, [blocks, 1, 1], matrix, segments, &shares, Product { group_rows: group_rows as u32, ..product });
             }
+        }
+    }
+
+    pub(super) fn decode_product(&mut self, matrix: &DeviceMatrix, segments: &[(Format, Segment)], tiles: usize, ending: Ending, input: Input, product: Product) {
+        let (seat, processors) = (self.seat, self.target.processors);
+        let kernel = self.target.decode_product(&formats(segments), tiles, ending, input, seat);
+        let (shares, rows) = (decode_shares(segments, processors), if input.routed.is_some() { self.all.rows } else { 1 });
+        let blocks = if seat == Seat::Wide { processors.max(segments.len()) } else { shares.iter().sum() };
+        self.push_product(kernel, [blocks, rows, 1], matrix, segments, &shares, product);
+        if seat == Seat::Wide && self.target.dependent_launch {
+            self.seat = Seat::Narrow;
         }
     }
 
