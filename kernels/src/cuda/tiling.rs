@@ -191,14 +191,14 @@ impl Target {
         let least_ring = |warps: usize, slots: usize| warps * slot_bytes(formats).max(slots * tile_bytes(formats[0]));
         // The warp count fixes the order of summation, so it may not depend on `rows`.
         let fits = |warps: usize, slots, room| least_ring(warps, slots) + rest(warps, 1) <= room;
-        let warps = [(8, 2), (6, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, budget));
+        let warps = [(8, 2), (8, 2), (6, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, budget));
         let warps = warps.or([(8, 2), (4, 2)].into_iter().find(|&(warps, slots)| fits(warps, slots, self.shared_bytes))).map_or(2, |found| found.0);
         // Bounds the registers, so that a mixer's block fits beside this one.
         let resident = if self.dependent_launch && rows == 1 { 3 } else { sharers };
         let ring = own_budget.saturating_sub(rest(warps, rows)).max(least_ring(warps, 2)) / 16 * 16;
         let kernel = product("decode_product", 32 * (warps + 1), formats, tiles, ending).shared(ring + rest(warps, rows));
         let kernel = kernel.with("ROWS", rows).with("WARPS", warps).with("NORMS", norms).with("RING_BYTES", ring);
-        let kernel = kernel.with("RESIDENT", resident).with("FLIGHT_BYTES", 48 * 1024).with("ROUTED", u8::from(routed.is_some()));
+        let kernel = kernel.with("RESIDENT", resident).with("FLIGHT_BYTES", 32 * 1024).with("ROUTED", u8::from(routed.is_some()));
         match routed {
             Some((routing, stored_tiles)) => routing.specialise(kernel).with("STORED_TILES", stored_tiles),
             None => kernel.with("STORED_TILES", tiles),

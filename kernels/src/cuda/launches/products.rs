@@ -45,7 +45,12 @@ fn decode_shares(segments: &[(Format, Segment)], blocks: usize) -> Vec<usize> {
         let Some(busiest) = (0..shares.len()).filter(|&index| shares[index] < strips(index)).max_by_key(work) else { break };
         shares[busiest] += 1;
     }
-    shares
+    // Blocks that would end early only take bandwidth from those that end last.
+    let fewest = |((_, segment), shares): (&(Format, Segment), usize)| {
+        let strips = segment.strips as usize;
+        strips.div_ceil(strips.div_ceil(shares))
+    };
+    segments.iter().zip(shares).map(fewest).collect()
 }
 
 impl Launches<'_> {
