@@ -104,12 +104,11 @@ pub fn run(mut args: Args) -> Result<()> {
     let model = args.cluster.open()?;
     // Streams that have read their prompts go on decoding while the others read theirs, once for each chunk.
     let early = (streams - 1) * depth.div_ceil(PAGE_TOKENS);
-    let each = (prompt + 1).max(depth + early + generate + 2);
-    let needed =
-        if streams == 1 { each } else { streams * (each.next_multiple_of(PAGE_TOKENS) + PAGE_TOKENS) };
+    let needed = (prompt + 1).max(depth + early + generate + 2);
     let context = *args.cluster.context.get_or_insert(NonZeroUsize::new(needed).expect("there are tokens"));
     let most = model.spec().context.min(context.get());
     ensure!(needed <= most, "this benchmark needs a context of {needed} tokens, and there are {most}");
+    args.cluster.extra_pages = (streams - 1) * (most.div_ceil(PAGE_TOKENS) + 1);
 
     let (status, prefill, decode) = crate::block_on(args.cluster.with(&model, async |coordinator| {
         let status = crate::cluster::ready(&coordinator).await;

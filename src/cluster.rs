@@ -24,6 +24,8 @@ pub struct Args {
     /// Tokens of prompt and answer that the KV cache holds [default: the most that fits]
     #[arg(long, value_name = "N")]
     pub context: Option<NonZeroUsize>,
+    #[arg(skip)]
+    pub extra_pages: usize,
     /// The KV cache's type
     #[arg(long, default_value = "f16", value_parser = ["f16"])]
     pub kv: String,
@@ -88,6 +90,7 @@ impl Args {
                 Split::Layers => tandem_coordinator::Split::Layers,
             },
             context: self.context.map(usize::from),
+            extra_pages: self.extra_pages,
             local_workers: workers.len(),
             remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },
         };

@@ -63,15 +63,17 @@ impl Members {
     }
 
     /// The devices to plan with, in the order of joining. Workers that draw on the same memory divide it.
+    /// Load only ever lowers a measurement, so devices of one description all count as the fastest of them.
     pub fn devices(&self) -> Vec<planner::Device> {
         let device = |member: &Member| {
-            let Device { memory_pool, memory, bandwidth, weight_growth, prefill_rows, .. } = &member.device;
+            let Device { memory_pool, memory, description, weight_growth, prefill_rows, .. } = &member.device;
             let shares =
                 |other: &&Member| other.host() == member.host() && other.device.memory_pool == *memory_pool;
             let sharers = if memory_pool.is_empty() { 1 } else { self.0.values().filter(shares).count() };
+            let alike = self.0.values().filter(|other| other.device.description == *description);
             planner::Device {
                 memory: memory / sharers as u64,
-                bandwidth: *bandwidth,
+                bandwidth: alike.map(|other| other.device.bandwidth).fold(0.0, f64::max),
                 weight_growth: *weight_growth,
                 prefill_rows: *prefill_rows as usize,
                 remote: member.address.is_some(),

@@ -46,6 +46,8 @@ pub(crate) struct Needs {
     layers: Vec<LayerNeeds>,
     /// Requests that run at one time.
     slots: usize,
+    /// KV pages beyond those of one context.
+    extra_pages: usize,
     embedding: u64,
     head: u64,
     tied: bool,
@@ -95,7 +97,7 @@ pub enum PlanError {
 }
 
 impl Needs {
-    pub fn of(model: &Model) -> Self {
+    pub fn of(model: &Model, extra_pages: usize) -> Self {
         let spec = model.spec();
         let weights = spec.weights(0..spec.layers.len());
         let bytes = |prefix: &str| -> u64 {
@@ -126,8 +128,11 @@ impl Needs {
             }
         };
         // Unlike blocks have scratch of their own.
-        let activations: BTreeSet<_> =
-            spec.layers.iter().flat_map(|layer| layer.activations(spec.hidden).into_iter().enumerate()).collect();
+        let activations: BTreeSet<_> = spec
+            .layers
+            .iter()
+            .flat_map(|layer| layer.activations(spec.hidden).into_iter().enumerate())
+            .collect();
         Self {
             layers: spec.layers.iter().enumerate().map(layer).collect(),
             embedding: bytes(ModelSpec::EMBEDDING),
@@ -135,6 +140,7 @@ impl Needs {
             tied: spec.tied,
             scratch_per_row: 4 * activations.iter().map(|(_, values)| values).sum::<usize>() as u64,
             slots: SLOTS,
+            extra_pages,
             scratch: DECODE_SCRATCH * (DECODE_ROWS * spec.vocab) as u64,
             context: spec.context,
         }
@@ -150,15 +156,17 @@ impl Needs {
         head + self.layers[layers].iter().map(|layer| layer.streamed).sum::<u64>()
     }
 
-    /// Everything but KV.
+    /// Everything but the KV of one context.
     fn fixed(&self, layers: Range<usize>, device: &Device) -> u64 {
         let shared = self.tied && layers.end == self.layers.len();
         let embedding = if layers.start == 0 && !shared { self.embedding } else { 0 };
         let head = if layers.end == self.layers.len() { self.head } else { 0 };
+        let extra = self.kv_bytes(layers.clone(), self.extra_pages);
         let layers = &self.layers[layers];
         let weights = (embedding + head + layers.iter().map(|layer| layer.weights).sum::<u64>()) as f64;
         let states = self.slots as u64 * layers.iter().map(|layer| layer.state).sum::<u64>();
         (weights * device.weight_growth) as u64
+            + extra
             + states
             + self.scratch
             + self.scratch_per_row * device.prefill_rows as u64
@@ -215,7 +223,7 @@ pub(crate) fn plan(
     // Shorter chunks fill a pipeline sooner.
     let rows = stages.iter().map(|stage| devices[stage.device].prefill_rows).min().unwrap_or(0)
         / stages.len().min(2);
-    let pages = context.div_ceil(PAGE_TOKENS);
+    let pages = context.div_ceil(PAGE_TOKENS) + needs.extra_pages;
     Ok(Plan {
         stages,
         context,
@@ -268,6 +276,7 @@ mod tests {
         Needs {
             layers: vec![LayerNeeds { weights: GIB / 4, streamed: GIB / 4, kv: 4096, state: 0 }; 32],
             slots: SLOTS,
+            extra_pages: 0,
             embedding: 0,
             head: 0,
             tied: false,

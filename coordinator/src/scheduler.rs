@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 
 use tandem_step::{
-    DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, PREFILL_ALIGNMENT, Phase, Sampled, Sampling, Sequence,
-    Step,
+    DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, PREFILL_ALIGNMENT, Phase, Sampled,
+    Sampling, Sequence, Step,
 };
 
 use crate::{Event, Finish, Load, Request, RequestError};

@@ -21,5 +21,7 @@ pub use batch::{Batch, PageTables};
 pub use cpu::Cpu;
 pub use cuda::Cuda;
 pub use device::{Device, Probe};
-pub use program::{Attend, Buffer, ExpertSet, Heads, Mixture, Recur, Matrix, Norm, Op, Operand, Parts, Program, Vector};
+pub use program::{
+    Attend, Buffer, ExpertSet, Heads, Matrix, Mixture, Norm, Op, Operand, Parts, Program, Recur, Vector,
+};
 pub use reference::Reference;

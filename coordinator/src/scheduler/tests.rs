@@ -87,7 +87,8 @@ fn answers_do_not_depend_on_crowding_evictions_or_stages() {
             }
             while let Some(step) = scheduler.next_step() {
                 assert!(step.rows() <= if step.phase == Phase::Prefill { limits.rows } else { DECODE_ROWS });
-                let aligned = |sequence: &Sequence| (sequence.start as usize).is_multiple_of(PREFILL_ALIGNMENT);
+                let aligned =
+                    |sequence: &Sequence| (sequence.start as usize).is_multiple_of(PREFILL_ALIGNMENT);
                 assert!(step.phase == Phase::Decode || step.sequences.iter().all(aligned));
                 pipeline.push_back(step);
             }

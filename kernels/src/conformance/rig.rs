@@ -148,13 +148,15 @@ pub fn assert_close(found: &Output, wanted: &Output, width: usize, tolerance: f3
     }
 }
 
+type Change = Box<dyn Fn(&mut [f32])>;
+
 /// A subject beside the reference, with the same program.
 pub struct Pair {
     rigs: [Rig; 2],
     label: String,
     tolerance: f32,
     /// Applied to the inputs of each batch.
-    pub change: Box<dyn Fn(&mut [f32])>,
+    pub change: Change,
 }
 
 impl Pair {

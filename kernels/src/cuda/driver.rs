@@ -25,7 +25,11 @@ static CAPTURE: Mutex<()> = Mutex::new(());
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        Self::Device(format!("CUDA reports {:?}: {}", error.0, error.error_string().unwrap_or_default().to_string_lossy()))
+        Self::Device(format!(
+            "CUDA reports {:?}: {}",
+            error.0,
+            error.error_string().unwrap_or_default().to_string_lossy()
+        ))
     }
 }
 
@@ -79,9 +83,13 @@ macro_rules! driver {
 pub(super) fn device_count() -> Result<usize> {
     // SAFETY: it only tries to load the library.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Unavailable("NVIDIA's driver (libcuda.so.1) was not found; install it, or use --devices cpu".into()));
+        return Err(Error::Unavailable(
+            "NVIDIA's driver (libcuda.so.1) was not found; install it, or use --devices cpu".into(),
+        ));
     }
-    result::init().map_err(|error| Error::Unavailable(format!("NVIDIA's driver does not start: {}", Error::from(error))))?;
+    result::init().map_err(|error| {
+        Error::Unavailable(format!("NVIDIA's driver does not start: {}", Error::from(error)))
+    })?;
     Ok(result::device::get_count()? as usize)
 }
 
@@ -89,10 +97,13 @@ impl Gpu {
     pub fn open(ordinal: usize) -> Result<Self> {
         let count = device_count()?;
         if ordinal >= count {
-            return Err(Error::Unavailable(format!("this machine has {count} CUDA devices, numbered from 0")));
+            return Err(Error::Unavailable(format!(
+                "this machine has {count} CUDA devices, numbered from 0"
+            )));
         }
         let device = result::device::get(ordinal as i32)?;
-        let attribute = |attribute| driver!(result::device::get_attribute(device, attribute)).map(|value| value as u32);
+        let attribute =
+            |attribute| driver!(result::device::get_attribute(device, attribute)).map(|value| value as u32);
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let architecture = 10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let mut version = 0;
@@ -108,7 +119,8 @@ impl Gpu {
             hopper: architecture == 90,
             dependent_launch: architecture >= 90 && version >= DEPENDENT_LAUNCH_DRIVER,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                as usize,
         };
         let context = driver!(result::primary_ctx::retain(device))?;
         driver!(result::ctx::set_current(context))?;
@@ -135,7 +147,8 @@ impl Gpu {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
-        let address = driver!(result::malloc_sync(bytes.max(1))).map_err(|error| out_of_memory(error, bytes))?;
+        let address =
+            driver!(result::malloc_sync(bytes.max(1))).map_err(|error| out_of_memory(error, bytes))?;
         Ok(*self.allocations.push_mut(address))
     }
 
@@ -162,7 +175,8 @@ impl Gpu {
 
     pub fn pinned(&mut self, words: usize) -> Result<Pinned> {
         let bytes = 4 * words.max(1);
-        let start = driver!(result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)).map_err(|error| out_of_memory(error, bytes))?;
+        let start = driver!(result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))
+            .map_err(|error| out_of_memory(error, bytes))?;
         // SAFETY: that many bytes were just allocated.
         unsafe { start.cast::<u8>().write_bytes(0, bytes) };
         Ok(Pinned { start: self.pinned.push_mut(start).cast(), words })
@@ -193,8 +207,12 @@ impl Gpu {
         use sys::CUfunction_attribute::*;
         let _capture = CAPTURE.lock();
         let module = *self.modules.push_mut(driver!(result::module::load_data(cubin.as_ptr().cast()))?);
-        let function = driver!(result::module::get_function(module, CString::new(kernel.name).expect("a name holds no NUL")))?;
-        let set = |attribute, value| driver!(result::function::set_function_attribute(function, attribute, value));
+        let function = driver!(result::module::get_function(
+            module,
+            CString::new(kernel.name).expect("a name holds no NUL")
+        ))?;
+        let set =
+            |attribute, value| driver!(result::function::set_function_attribute(function, attribute, value));
         set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes as i32)?;
         // Kernels can share a processor only if they divide its memory alike.
         set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
@@ -202,7 +220,14 @@ impl Gpu {
     }
 
     /// Queues a kernel whose one parameter is `argument`. If `dependent`, it may start before the last has ended.
-    pub fn launch(&self, function: Function, kernel: &Kernel, grid: [usize; 3], argument: &[u8], dependent: bool) -> Result<()> {
+    pub fn launch(
+        &self,
+        function: Function,
+        kernel: &Kernel,
+        grid: [usize; 3],
+        argument: &[u8],
+        dependent: bool,
+    ) -> Result<()> {
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -221,13 +246,17 @@ impl Gpu {
             numAttrs: (dependent && self.target.dependent_launch).into(),
         };
         let mut parameters = [argument.as_ptr().cast_mut().cast()];
-        Ok(driver!(sys::cuLaunchKernelEx(&config, function.0, parameters.as_mut_ptr(), null_mut())).result()?)
+        Ok(driver!(sys::cuLaunchKernelEx(&config, function.0, parameters.as_mut_ptr(), null_mut()))
+            .result()?)
     }
 
     /// Records what `queue` launches, without running it.
     pub fn capture(&mut self, queue: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
         let _capture = CAPTURE.lock();
-        driver!(result::stream::begin_capture(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+        driver!(result::stream::begin_capture(
+            self.stream,
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
+        ))?;
         let queued = queue(self);
         let recording = driver!(result::stream::end_capture(self.stream));
         let (recording, mut graph) = (queued.and(recording.map_err(Error::from))?, null_mut());

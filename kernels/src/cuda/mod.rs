@@ -104,7 +104,11 @@ fn queue(gpu: &Gpu, functions: &HashMap<Kernel, Function>, launches: &[Launch]) 
 /// One batch of each shape that has kernels of its own, the decode sizes first.
 fn shapes() -> impl Iterator<Item = Shape> {
     let decode = DECODE_SIZES.map(|rows| Shape { phase: Phase::Decode, lengths: vec![1; rows], draws: rows });
-    decode.into_iter().chain(DECODE_SIZES.map(|draws| Shape { phase: Phase::Prefill, lengths: vec![1; draws], draws }))
+    decode.into_iter().chain(DECODE_SIZES.map(|draws| Shape {
+        phase: Phase::Prefill,
+        lengths: vec![1; draws],
+        draws,
+    }))
 }
 
 fn unprepared() -> Error {
@@ -129,14 +133,27 @@ impl Backend for Cuda {
         gpu.bind()?;
         weights.finish_loading();
         let (workspace, target) = (Workspace::new(gpu, weights, &program, limits)?, gpu.target);
-        let lists: Vec<_> = shapes().map(|shape| Launches::of(&target, weights, &workspace, &program, &shape)).collect();
+        let lists: Vec<_> =
+            shapes().map(|shape| Launches::of(&target, weights, &workspace, &program, &shape)).collect();
 
-        let (kernels, nvrtc) = (lists.iter().flatten().map(|launch| &launch.kernel).collect::<HashSet<_>>(), Nvrtc::get()?);
-        let cubins = kernels.into_par_iter().map(|kernel| Ok((kernel, nvrtc.cubin(kernel, &target)?))).collect::<Result<Vec<_>>>()?;
-        let functions = cubins.into_iter().map(|(kernel, cubin)| Ok((kernel.clone(), gpu.load(kernel, &cubin)?))).collect::<Result<_>>()?;
-        let graphs = lists[..DECODE_SIZES.len()].iter().map(|list| gpu.capture(|gpu| queue(gpu, &functions, list))).collect::<Result<_>>()?;
+        let (kernels, nvrtc) =
+            (lists.iter().flatten().map(|launch| &launch.kernel).collect::<HashSet<_>>(), Nvrtc::get()?);
+        let cubins = kernels
+            .into_par_iter()
+            .map(|kernel| Ok((kernel, nvrtc.cubin(kernel, &target)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let functions = cubins
+            .into_iter()
+            .map(|(kernel, cubin)| Ok((kernel.clone(), gpu.load(kernel, &cubin)?)))
+            .collect::<Result<_>>()?;
+        let graphs = lists[..DECODE_SIZES.len()]
+            .iter()
+            .map(|list| gpu.capture(|gpu| queue(gpu, &functions, list)))
+            .collect::<Result<_>>()?;
 
-        let words = |buffer: Option<crate::Buffer>| buffer.map_or(0, |buffer| limits.rows * workspace.buffers[buffer.0].pitch);
+        let words = |buffer: Option<crate::Buffer>| {
+            buffer.map_or(0, |buffer| limits.rows * workspace.buffers[buffer.0].pitch)
+        };
         let staging = |_| {
             Ok(Staging {
                 step: gpu.pinned(step::most_words(limits))?,
@@ -154,7 +171,8 @@ impl Backend for Cuda {
     }
 
     fn submit(&mut self, batch: &Batch, input: &[f32]) -> Result<()> {
-        let Prepared { program, workspace, functions, graphs, idle, busy } = self.prepared.as_mut().ok_or_else(unprepared)?;
+        let Prepared { program, workspace, functions, graphs, idle, busy } =
+            self.prepared.as_mut().ok_or_else(unprepared)?;
         let (gpu, rows) = (&self.gpu, batch.row_count());
         program.check_input(rows, input)?;
         gpu.bind()?;
@@ -187,7 +205,8 @@ impl Backend for Cuda {
     }
 
     fn collect(&mut self) -> Result<Output> {
-        let Prepared { program, workspace, idle, busy, .. } = self.prepared.as_mut().ok_or_else(unprepared)?;
+        let Prepared { program, workspace, idle, busy, .. } =
+            self.prepared.as_mut().ok_or_else(unprepared)?;
         self.gpu.bind()?;
         self.gpu.wait(busy.front().ok_or_else(unprepared)?.done)?;
         let staging = idle.push_mut(busy.pop_front().ok_or_else(unprepared)?);
@@ -206,7 +225,10 @@ impl Backend for Cuda {
         }
         if let Some(Rows { width, pitch, .. }) = program.output.map(|buffer| workspace.buffers[buffer.0]) {
             output.rows.reserve_exact(staging.rows * width);
-            padded.chunks(pitch).take(staging.rows).for_each(|row| output.rows.extend_from_slice(bytemuck::cast_slice(&row[..width])));
+            padded
+                .chunks(pitch)
+                .take(staging.rows)
+                .for_each(|row| output.rows.extend_from_slice(bytemuck::cast_slice(&row[..width])));
         }
         Ok(output)
     }
@@ -219,7 +241,12 @@ impl Backend for Cuda {
         let target = self.gpu.target;
         let tier = if target.hopper { "Hopper" } else { "sm_80" };
         let launch = if target.dependent_launch { ", dependent launch" } else { "" };
-        let kernels: BTreeSet<_> = self.prepared.iter().flat_map(|prepared| prepared.functions.keys()).map(Kernel::summary).collect();
+        let kernels: BTreeSet<_> = self
+            .prepared
+            .iter()
+            .flat_map(|prepared| prepared.functions.keys())
+            .map(Kernel::summary)
+            .collect();
         std::iter::once(format!("{tier} tier on sm_{}{launch}", target.architecture)).chain(kernels).collect()
     }
 
@@ -233,8 +260,12 @@ impl Backend for Cuda {
             workspace.caches[0].values + (index * workspace::cache_tile_bytes(attend)) as u64
         };
         let state = |slot: u32| {
-            let heads = program.ops.iter().find_map(|op| if let Op::Recur(recur) = op { Some(recur.heads) } else { None });
-            workspace.states[0].values + (slot as usize * heads.unwrap().value_heads * tiling::STATE_BYTES) as u64
+            let heads = program
+                .ops
+                .iter()
+                .find_map(|op| if let Op::Recur(recur) = op { Some(recur.heads) } else { None });
+            workspace.states[0].values
+                + (slot as usize * heads.unwrap().value_heads * tiling::STATE_BYTES) as u64
         };
         self.gpu.flip_bit(match target {
             Target::Matrix(matrix) => self.weights.matrices[matrix.0].sweeps[0].segments[0].1.tiles,

@@ -14,8 +14,13 @@ use tandem_model::lookup;
 use super::tiling::{Kernel, Target};
 use crate::{Error, Result};
 
-const LIBRARIES: &[&str] =
-    &["libnvrtc.so.12", "libnvrtc.so.13", "/usr/local/cuda/lib64/libnvrtc.so", "nvrtc64_120_0.dll", "nvrtc64_130_0.dll"];
+const LIBRARIES: &[&str] = &[
+    "libnvrtc.so.12",
+    "libnvrtc.so.13",
+    "/usr/local/cuda/lib64/libnvrtc.so",
+    "nvrtc64_120_0.dll",
+    "nvrtc64_130_0.dll",
+];
 
 macro_rules! sources {
     ($($file:literal)*) => { &[$(($file, include_str!(concat!("device/", $file)))),*] };
@@ -33,10 +38,21 @@ const FILES: &[(&str, &str)] = sources!(
 /// The files, and a header with the model crate's lookup tables.
 static SOURCES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     static TABLES: LazyLock<String> = LazyLock::new(|| {
-        let words = |bytes: &[u8]| bytes.as_chunks().0.iter().map(|word| format!("{}u,", u32::from_le_bytes(*word))).collect::<String>();
-        let small = [("IQ4_VALUES", lookup::IQ4_VALUES), ("FP4_VALUES", lookup::FP4_VALUES)].map(|(name, values)| {
-            format!("#define {name} (uint4{{{}}})\n", words(&values.map(|value| value.cast_unsigned() ^ 128)))
-        });
+        let words = |bytes: &[u8]| {
+            bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|word| format!("{}u,", u32::from_le_bytes(*word)))
+                .collect::<String>()
+        };
+        let small =
+            [("IQ4_VALUES", lookup::IQ4_VALUES), ("FP4_VALUES", lookup::FP4_VALUES)].map(|(name, values)| {
+                format!(
+                    "#define {name} (uint4{{{}}})\n",
+                    words(&values.map(|value| value.cast_unsigned() ^ 128))
+                )
+            });
         let books: [(_, &[u8]); _] = [
             ("IQ2_XXS", lookup::IQ2_XXS_BOOK),
             ("IQ2_XS", lookup::IQ2_XS_BOOK),
@@ -44,7 +60,12 @@ static SOURCES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
             ("IQ3_XXS", lookup::IQ3_XXS_BOOK),
             ("IQ3_S", lookup::IQ3_S_BOOK),
         ];
-        small.concat() + &books.map(|(name, book)| format!("static __device__ __align__(8) const u32 {name}_BOOK[] = {{{}}};\n", words(book))).concat()
+        small.concat()
+            + &books
+                .map(|(name, book)| {
+                    format!("static __device__ __align__(8) const u32 {name}_BOOK[] = {{{}}};\n", words(book))
+                })
+                .concat()
     });
     [FILES, &[("tables.cuh", &TABLES)]].concat()
 });
@@ -63,7 +84,8 @@ macro_rules! call {
 }
 
 fn c_texts<'a>(texts: impl Iterator<Item = &'a str>) -> (Vec<CString>, Vec<*const c_char>) {
-    let owned: Vec<_> = texts.map(|text| CString::new(text).expect("sources and options hold no NUL")).collect();
+    let owned: Vec<_> =
+        texts.map(|text| CString::new(text).expect("sources and options hold no NUL")).collect();
     let pointers = owned.iter().map(|text| text.as_ptr()).collect();
     (owned, pointers)
 }
@@ -71,7 +93,9 @@ fn c_texts<'a>(texts: impl Iterator<Item = &'a str>) -> (Vec<CString>, Vec<*cons
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
         // SAFETY: these names are NVIDIA's library, which is safe to initialise.
-        static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| LIBRARIES.iter().find_map(|&name| unsafe { Library::new(name) }.ok().map(Nvrtc)));
+        static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| {
+            LIBRARIES.iter().find_map(|&name| unsafe { Library::new(name) }.ok().map(Nvrtc))
+        });
         NVRTC.as_ref().ok_or_else(|| {
             Error::Unavailable(
                 "CUDA's run-time compiler (libnvrtc.so.12 or .13) was not found; install the CUDA toolkit, or run \
@@ -89,7 +113,8 @@ impl Nvrtc {
         let mut key = blake3::Hasher::new();
         key.update(format!("{major}.{minor} {} {:?}", kernel.name, kernel.options(target)).as_bytes());
         SOURCES.iter().for_each(|(_, source)| _ = key.update(source.as_bytes()));
-        let path = cache_folder().map(|folder| folder.join(format!("{}-{}", kernel.name, &key.finalize().to_hex()[..32])));
+        let path = cache_folder()
+            .map(|folder| folder.join(format!("{}-{}", kernel.name, &key.finalize().to_hex()[..32])));
 
         let stored = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         if let Some((hash, cubin)) = stored.split_first_chunk::<32>()
@@ -127,7 +152,10 @@ impl Nvrtc {
             call!(self, "nvrtcDestroyProgram", &raw mut program => *mut Program);
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned();
             if status != 0 || cubin.is_empty() {
-                return Err(Error::Device(format!("NVRTC cannot compile {kernel} for sm_{}; a newer one may: {log}", target.architecture)));
+                return Err(Error::Device(format!(
+                    "NVRTC cannot compile {kernel} for sm_{}; a newer one may: {log}",
+                    target.architecture
+                )));
             }
             Ok((cubin, log))
         }

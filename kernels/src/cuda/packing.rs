@@ -44,14 +44,24 @@ fn moves(format: Format, row: usize) -> Vec<Move> {
     let (mut moves, mut before) = (Vec::new(), 0);
     for &field in fields {
         let (row_bytes, quarter) = (field * blocks, field * blocks / 4);
-        for (block, within) in (0..blocks).flat_map(|block| (0..field).step_by(16).map(move |within| (block, within))) {
+        for (block, within) in
+            (0..blocks).flat_map(|block| (0..field).step_by(16).map(move |within| (block, within)))
+        {
             let at = block * field + within;
             let place = match row_bytes % 64 {
-                0 => (row % 2 * (quarter / 16) + at % quarter / 16) * 512 + (row / 2 * 4 + at / quarter) * 16 + at % 16,
+                0 => {
+                    (row % 2 * (quarter / 16) + at % quarter / 16) * 512
+                        + (row / 2 * 4 + at / quarter) * 16
+                        + at % 16
+                }
                 _ => row * row_bytes + at,
             };
             let from = block * format.block_bytes() + before + within;
-            moves.push(Move { from, to: before * blocks * STRIP_ROWS + place, bytes: (field - within).min(16) });
+            moves.push(Move {
+                from,
+                to: before * blocks * STRIP_ROWS + place,
+                bytes: (field - within).min(16),
+            });
         }
         before += field;
     }

@@ -39,14 +39,16 @@ pub(super) fn encode(batch: &Batch, results: Address, words: &mut [u32]) -> usiz
         }
         tail[end..][..pages.len()].copy_from_slice(pages);
         let (first_row, rows) = (first_row as u32, sequence.tokens.len() as u32);
-        step.sequences[index] = Sequence { first_row, rows, start: sequence.start, slot: sequence.slot, pages: end as u32 };
+        step.sequences[index] =
+            Sequence { first_row, rows, start: sequence.start, slot: sequence.slot, pages: end as u32 };
         step.sequence_count += 1;
         end += pages.len();
     }
     for (index, draw) in batch.draws().enumerate() {
         let tandem_step::Sampling { temperature, top_k, top_p, min_p, logprobs, .. } = draw.sampling;
         let (slot, logprobs) = (draw.slot as u32, logprobs.map_or(-1, i32::from));
-        step.draws[index] = Draw { noise_key: draw.noise_key(), slot, temperature, top_k, top_p, min_p, logprobs };
+        step.draws[index] =
+            Draw { noise_key: draw.noise_key(), slot, temperature, top_k, top_p, min_p, logprobs };
         step.drawn_rows[index] = draw.row as u32;
         step.draw_count += 1;
     }
@@ -59,7 +61,12 @@ impl Drawn {
     pub fn sampled(&self, alternatives: Option<u8>) -> Option<Sampled> {
         let logprobs = alternatives.map(|count| {
             // A vocabulary that has too few tokens leaves the rest of the list at the lowest rank.
-            let top = self.top_tokens.into_iter().zip(self.top_logprobs).take(count.into()).filter(|top| top.0 != u32::MAX);
+            let top = self
+                .top_tokens
+                .into_iter()
+                .zip(self.top_logprobs)
+                .take(count.into())
+                .filter(|top| top.0 != u32::MAX);
             Logprobs { chosen: self.logprob, top: top.collect(), logits_sum: self.logits_sum }
         });
         (self.finite != 0).then_some(Sampled { token: self.token, logprobs })

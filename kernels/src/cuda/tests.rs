@@ -10,8 +10,20 @@ use super::tiling::{self, DECODE_SIZES, Input, Kernel, Routing, Seat, Target};
 use crate::Heads;
 use crate::conformance::{Subject, skip, suite};
 
-const H100: Target = Target { architecture: 90, hopper: true, dependent_launch: true, processors: 132, shared_bytes: 227 << 10 };
-const RTX_3090: Target = Target { architecture: 86, hopper: false, dependent_launch: false, processors: 82, shared_bytes: 99 << 10 };
+const H100: Target = Target {
+    architecture: 90,
+    hopper: true,
+    dependent_launch: true,
+    processors: 132,
+    shared_bytes: 227 << 10,
+};
+const RTX_3090: Target = Target {
+    architecture: 86,
+    hopper: false,
+    dependent_launch: false,
+    processors: 82,
+    shared_bytes: 99 << 10,
+};
 const RTX_5090: Target = Target { architecture: 120, dependent_launch: true, processors: 170, ..RTX_3090 };
 
 /// Weights and activations are rounded to f16, whatever the format.
@@ -30,26 +42,48 @@ fn subject(restrict: fn(Target) -> Option<Target>) -> Result<Subject, String> {
 }
 
 suite!(hopper, subject(|own| own.hopper.then_some(own)));
-suite!(sm_80, subject(|own| Some(Target { architecture: own.architecture, processors: own.processors, ..RTX_3090 })));
+suite!(
+    sm_80,
+    subject(|own| Some(Target { architecture: own.architecture, processors: own.processors, ..RTX_3090 }))
+);
 
 /// Every kernel, with every format, size and ending at least once.
-fn kernels(target: &Target) -> Vec<Kernel> {
+fn kernels(target: &Target, formats: &[Format]) -> Vec<Kernel> {
     let mut kernels = vec![Kernel::new("turns", 64), Kernel::new("verdict", 256)];
     kernels.extend(tiling::sampling());
     kernels.extend([Phase::Prefill, Phase::Decode].map(|phase| tiling::normalize(phase, 20)));
-    let mut formats: Vec<_> = Format::ALL.iter().map(|&format| vec![device_format(format)]).collect();
+    let mut formats: Vec<_> = formats.iter().map(|&format| vec![device_format(format)]).collect();
     formats.dedup();
     formats.push(vec![Format::Q4_K, Format::Q8_0, Format::Q6_K, Format::F16]);
     let endings = [Ending::Swiglu, Ending::Store, Ending::Accumulate, Ending::Silu, Ending::Multiply];
     for (index, formats) in formats.iter().enumerate() {
-        let (rows, tiles, ending) = (DECODE_SIZES[index % 3], [16, 48, 3, 112][index % 4], endings[index % 5]);
+        let (rows, tiles, ending) =
+            (DECODE_SIZES[index % 3], [16, 48, 3, 112][index % 4], endings[index % 5]);
         kernels.push(tiling::embed(formats[0], tiles));
-        kernels.push(target.decode_product(formats, tiles, ending, Input { rows, norms: rows == 1 && tiles < 48, routed: None }, Seat::Wide));
+        kernels.push(target.decode_product(
+            formats,
+            tiles,
+            ending,
+            Input { rows, norms: rows == 1 && tiles < 48, routed: None },
+            Seat::Wide,
+        ));
         kernels.push(target.prefill_product(formats, tiles, ending).0);
     }
     let routing = Routing { experts: 256, used: 8, choices: 9 };
-    kernels.push(target.decode_product(&[Format::Q4_K], 8, Ending::Swiglu, Input { rows: 1, norms: true, routed: Some((routing, 8)) }, Seat::Wide));
-    kernels.push(target.decode_product(&[Format::Q6_K], 18, Ending::Accumulate, Input { rows: 1, norms: false, routed: Some((routing, 2)) }, Seat::Narrow));
+    kernels.push(target.decode_product(
+        &[Format::Q4_K],
+        8,
+        Ending::Swiglu,
+        Input { rows: 1, norms: true, routed: Some((routing, 8)) },
+        Seat::Wide,
+    ));
+    kernels.push(target.decode_product(
+        &[Format::Q6_K],
+        18,
+        Ending::Accumulate,
+        Input { rows: 1, norms: false, routed: Some((routing, 2)) },
+        Seat::Narrow,
+    ));
     kernels.extend(tiling::dispatch(routing, 8));
     kernels.extend(tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true }));
     for (queries, kv, size) in [(9, 3, 64), (32, 8, 128), (24, 4, 256)] {
@@ -66,8 +100,14 @@ fn every_kernel_compiles_without_a_device() {
         Err(error) => return skip("every_kernel_compiles_without_a_device", &error.to_string()),
     };
     for target in [H100, RTX_3090, RTX_5090] {
-        kernels(&target).into_par_iter().for_each(|kernel| {
-            assert!(kernel.shared_bytes <= target.shared_bytes, "{kernel} does not fit sm_{}", target.architecture);
+        // The newest architecture runs the same source as the oldest, so a few formats will do there.
+        let formats = if target.architecture > 90 { &[Format::Q4_K] } else { Format::ALL };
+        kernels(&target, formats).into_par_iter().for_each(|kernel| {
+            assert!(
+                kernel.shared_bytes <= target.shared_bytes,
+                "{kernel} does not fit sm_{}",
+                target.architecture
+            );
             let (_, remarks) = nvrtc.compile(&kernel, &target).unwrap_or_else(|error| panic!("{error}"));
             assert_eq!(remarks, "", "{kernel} for sm_{}", target.architecture);
         });

@@ -67,7 +67,10 @@ impl Weights {
         let mut padded = values.to_vec();
         padded.resize(values.len().next_multiple_of(TILE_COLUMNS), 0.0);
         let vector = *self.vectors.push_mut(gpu.upload(&padded)?);
-        self.open_entry(Entry { vector, chunks: (padded.len() / 4) as u32, sum: checksum(values) }, Fault::Weights(name.into()));
+        self.open_entry(
+            Entry { vector, chunks: (padded.len() / 4) as u32, sum: checksum(values) },
+            Fault::Weights(name.into()),
+        );
         Ok(())
     }
 
@@ -76,14 +79,20 @@ impl Weights {
         let sweeps = match parts {
             Parts::Stacked(tensors) => vec![self.stacked(gpu, tensors)?],
             Parts::Experts(tensors) => {
-                let segment = self.segment(gpu, &tensors.chunks(1).collect::<Vec<_>>(), tensors[0].rows(), stacked_row)?;
+                let segment = self.segment(
+                    gpu,
+                    &tensors.chunks(1).collect::<Vec<_>>(),
+                    tensors[0].rows(),
+                    stacked_row,
+                )?;
                 vec![Sweep { segments: vec![segment], ending: None }]
             }
             Parts::Gated(pair) => self.gated(gpu, std::slice::from_ref(pair))?,
             Parts::GatedExperts(pairs) => self.gated(gpu, pairs)?,
         };
         let entry = self.open_entry(Entry::default(), Fault::Weights(name.into()));
-        let (rows, tiles) = (tensors.iter().map(Tensor::rows).sum(), tensors[0].columns().div_ceil(TILE_COLUMNS));
+        let (rows, tiles) =
+            (tensors.iter().map(Tensor::rows).sum(), tensors[0].columns().div_ceil(TILE_COLUMNS));
         self.matrices.push(DeviceMatrix { sweeps, rows, tiles, entry });
         Ok(())
     }
@@ -101,7 +110,11 @@ impl Weights {
 
     fn gated(&mut self, gpu: &mut Gpu, pairs: &[[Tensor; 2]]) -> Result<Vec<Sweep>> {
         let alike = format_of(&pairs[0][0]) == format_of(&pairs[0][1]);
-        let parts = if alike { vec![(0..2, Ending::Swiglu)] } else { vec![(0..1, Ending::Silu), (1..2, Ending::Multiply)] };
+        let parts = if alike {
+            vec![(0..2, Ending::Swiglu)]
+        } else {
+            vec![(0..1, Ending::Silu), (1..2, Ending::Multiply)]
+        };
         let sweep = |(part, ending): (std::ops::Range<usize>, _)| {
             let experts: Vec<_> = pairs.iter().map(|pair| &pair[part.clone()]).collect();
             let rows = part.len() * pairs[0][0].rows().next_multiple_of(TILE_COLUMNS);
@@ -111,11 +124,31 @@ impl Weights {
     }
 
     /// Uploads `rows` rows for each of `experts`, as `source` takes them from that expert's tensors.
-    fn segment(&mut self, gpu: &mut Gpu, experts: &[&[Tensor]], rows: usize, source: fn(&[Tensor], usize) -> Source) -> Result<(Format, Segment)> {
+    fn segment(
+        &mut self,
+        gpu: &mut Gpu,
+        experts: &[&[Tensor]],
+        rows: usize,
+        source: fn(&[Tensor], usize) -> Source,
+    ) -> Result<(Format, Segment)> {
         let (like, rows) = (&experts[0][0], rows.next_multiple_of(STRIP_ROWS));
         let source = |row: usize| source(experts[row / rows], row % rows);
-        let size = pack(format_of(like), experts.len() * rows / STRIP_ROWS, like.columns(), source, &mut self.packed)?;
+        let size = pack(
+            format_of(like),
+            experts.len() * rows / STRIP_ROWS,
+            like.columns(),
+            source,
+            &mut self.packed,
+        )?;
         let tiles = gpu.upload(&self.packed[..size + 4 * experts.len() * rows / STRIP_ROWS])?;
-        Ok((format_of(like), Segment { tiles, sums: tiles + size as Address, strips: (rows / STRIP_ROWS) as u32, ..Segment::default() }))
+        Ok((
+            format_of(like),
+            Segment {
+                tiles,
+                sums: tiles + size as Address,
+                strips: (rows / STRIP_ROWS) as u32,
+                ..Segment::default()
+            },
+        ))
     }
 }

@@ -7,7 +7,9 @@ use super::arguments::{Dispatch, Entry, Group, Operand, Placed, Slice};
 use super::driver::{Address, Gpu};
 use super::packing::TILE_COLUMNS;
 use super::step;
-use super::tiling::{DELTA_CHUNK, KEY_CHUNK_BYTES, MAX_PREFILL_ROWS, STATE_BYTES, VALUE_CHUNK_BYTES, VOCABULARY_SLICES};
+use super::tiling::{
+    DELTA_CHUNK, KEY_CHUNK_BYTES, MAX_PREFILL_ROWS, STATE_BYTES, VALUE_CHUNK_BYTES, VOCABULARY_SLICES,
+};
 use super::weights::Weights;
 use crate::{Attend, Error, ExpertSet, Mixture, Op, Program, Recur, Result};
 
@@ -98,7 +100,10 @@ fn operand(gpu: &mut Gpu, phase: Phase, rows: usize, width: usize) -> Result<Ope
 
 impl Operands {
     fn new(gpu: &mut Gpu, rows: usize, width: usize) -> Result<Self> {
-        Ok(Self { prefill: operand(gpu, Phase::Prefill, rows, width)?, decode: operand(gpu, Phase::Decode, rows, width)? })
+        Ok(Self {
+            prefill: operand(gpu, Phase::Prefill, rows, width)?,
+            decode: operand(gpu, Phase::Decode, rows, width)?,
+        })
     }
 
     pub fn of(&self, phase: Phase) -> Operand {
@@ -115,15 +120,26 @@ impl Workspace {
     pub fn new(gpu: &mut Gpu, weights: &mut Weights, program: &Program, limits: Limits) -> Result<Self> {
         let mut workspace = Self {
             step: gpu.zeroed(4 * step::most_words(limits))?,
-            buffers: program.buffers.iter().map(|&width| Rows::new(gpu, limits.rows, width)).collect::<Result<_>>()?,
+            buffers: program
+                .buffers
+                .iter()
+                .map(|&width| Rows::new(gpu, limits.rows, width))
+                .collect::<Result<_>>()?,
             normed: vec![None; program.buffers.len()],
-            operands: program.operands.iter().map(|&width| Operands::new(gpu, limits.rows, width)).collect::<Result<_>>()?,
+            operands: program
+                .operands
+                .iter()
+                .map(|&width| Operands::new(gpu, limits.rows, width))
+                .collect::<Result<_>>()?,
             batons: gpu.zeroed(4 * 256)?,
             last_sampled: gpu.zeroed(4 * limits.slots)?,
             ..Self::default()
         };
         for op in &program.ops {
-            if let Op::Project { input, .. } | Op::Gate { input, .. } | Op::Sample { input, .. } | Op::Mixture(Mixture { residual: input, .. }) = op
+            if let Op::Project { input, .. }
+            | Op::Gate { input, .. }
+            | Op::Sample { input, .. }
+            | Op::Mixture(Mixture { residual: input, .. }) = op
                 && workspace.normed[input.0].is_none()
             {
                 workspace.normed[input.0] = Some(Operands::new(gpu, limits.rows, program.buffers[input.0])?);
@@ -142,13 +158,22 @@ impl Workspace {
         Ok(workspace)
     }
 
-    fn allocate_attention(&mut self, gpu: &mut Gpu, weights: &mut Weights, program: &Program, limits: Limits) -> Result<()> {
+    fn allocate_attention(
+        &mut self,
+        gpu: &mut Gpu,
+        weights: &mut Weights,
+        program: &Program,
+        limits: Limits,
+    ) -> Result<()> {
         let pairs = program.rope.frequencies.len();
         let (mut queries, mut partials) = (0, 0);
         for attend in program.attends() {
             let heads = attend.heads;
             if heads.group() > MAX_GROUP || !pairs.is_multiple_of(2) {
-                return Err(Error::Unsupported(format!("attention with {} heads to a group and {pairs} rotary pairs", heads.group())));
+                return Err(Error::Unsupported(format!(
+                    "attention with {} heads to a group and {pairs} rotary pairs",
+                    heads.group()
+                )));
             }
             let tiles = 2 * limits.pages * heads.kv;
             self.caches.push(Kept {
@@ -166,15 +191,27 @@ impl Workspace {
         Ok(())
     }
 
-    fn allocate_delta(&mut self, gpu: &mut Gpu, weights: &mut Weights, program: &Program, limits: Limits) -> Result<()> {
+    fn allocate_delta(
+        &mut self,
+        gpu: &mut Gpu,
+        weights: &mut Weights,
+        program: &Program,
+        limits: Limits,
+    ) -> Result<()> {
         let (mut key_heads, mut value_heads) = (0, 0);
         for op in &program.ops {
             let Op::Recur(Recur { name, heads, .. }) = op else { continue };
             if heads.value_heads > MAX_REPEATS * heads.key_heads {
-                return Err(Error::Unsupported(format!("DeltaNet with over {MAX_REPEATS} value heads to a key head")));
+                return Err(Error::Unsupported(format!(
+                    "DeltaNet with over {MAX_REPEATS} value heads to a key head"
+                )));
             }
             let entry = weights.open_entry(Entry::default(), Fault::State(name.clone()));
-            self.states.push(Kept { values: gpu.zeroed(limits.slots * heads.value_heads * STATE_BYTES)?, sums: 0, entry });
+            self.states.push(Kept {
+                values: gpu.zeroed(limits.slots * heads.value_heads * STATE_BYTES)?,
+                sums: 0,
+                entry,
+            });
             (key_heads, value_heads) = (key_heads.max(heads.key_heads), value_heads.max(heads.value_heads));
         }
         let chunks = limits.rows / DELTA_CHUNK + DECODE_ROWS;
@@ -187,7 +224,12 @@ impl Workspace {
 
 impl ExpertScratch {
     fn new(gpu: &mut Gpu, weights: &Weights, program: &Program, limits: Limits) -> Result<Self> {
-        let mixtures = || program.ops.iter().filter_map(|op| if let Op::Mixture(mixture) = op { Some(mixture) } else { None });
+        let mixtures = || {
+            program
+                .ops
+                .iter()
+                .filter_map(|op| if let Op::Mixture(mixture) = op { Some(mixture) } else { None })
+        };
         let most = |size: &dyn Fn(&Mixture) -> usize| mixtures().map(size).max().unwrap_or(0);
         let width = |set: &ExpertSet| weights.matrices[set.down.0].tiles * TILE_COLUMNS;
         let (experts, choices) = (most(&|mixture| mixture.count + 1), limits.rows * most(&Mixture::choices));
@@ -196,12 +238,22 @@ impl ExpertScratch {
         let entries = choices + 8 * experts + MAX_PREFILL_ROWS;
         let most_groups = choices / 64 + experts;
         let [first, second] = [0, 1].map(|index| {
-            operand(gpu, Phase::Decode, 0, most(&|mixture| mixture.sets.get(index).map_or(0, |set| set.choices.len() * width(set))))
+            operand(
+                gpu,
+                Phase::Decode,
+                0,
+                most(&|mixture| mixture.sets.get(index).map_or(0, |set| set.choices.len() * width(set))),
+            )
         });
         Ok(Self {
             logits: Rows::new(gpu, limits.rows, most(&|mixture| weights.matrices[mixture.router.0].rows))?,
             decode_hidden: [first?, second?],
-            prefill_hidden: operand(gpu, Phase::Prefill, entries, most(&|mixture| mixture.sets.iter().map(width).max().unwrap_or(0)))?,
+            prefill_hidden: operand(
+                gpu,
+                Phase::Prefill,
+                entries,
+                most(&|mixture| mixture.sets.iter().map(width).max().unwrap_or(0)),
+            )?,
             dispatch: Dispatch {
                 gathered: operand(gpu, Phase::Prefill, entries, hidden)?,
                 placed: gpu.zeroed(choices * size_of::<Placed>())?,

@@ -95,7 +95,7 @@ impl Config {
             }
         }
         let config: Self =
-            serde_json::from_value(fields).map_err(|error| Error::Invalid(error.to_string()))?;
+            serde_path_to_error::deserialize(fields).map_err(|error| Error::Invalid(error.to_string()))?;
         let windowed =
             ["mistral", "mixtral"].contains(&model_type) || config.use_sliding_window == Some(true);
         match config.sliding_window.filter(|_| windowed) {

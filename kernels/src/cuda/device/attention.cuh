@@ -29,19 +29,30 @@ struct Attention {
     // The gates for a pair of a row's results, from an even column.
     INLINE float2 gates(int row, int column) const {
         if (!GATED) return {};
-        return __ldcg(reinterpret_cast<const float2*>(qkv + u64(row) * qkv_pitch + (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE + column));
+        return __ldcg(reinterpret_cast<const float2*>(qkv + u64(row) * qkv_pitch +
+                                                      (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE + column));
     }
 
     template <bool PREFILL>
     INLINE void write(int row, int column, float2 pair, float scale, float2 gates) const {
-        float2 scales = GATED ? float2{scale * sigmoid(gates.x), scale * sigmoid(gates.y)} : float2{scale, scale};
-        *reinterpret_cast<u32*>(output.at<PREFILL>(row, place_of<PREFILL>(column))) = pack(pair.x * scales.x, pair.y * scales.y);
+        float2 scales =
+            GATED ? float2{scale * sigmoid(gates.x), scale * sigmoid(gates.y)} : float2{scale, scale};
+        *reinterpret_cast<u32*>(output.at<PREFILL>(row, place_of<PREFILL>(column))) =
+            pack(pair.x * scales.x, pair.y * scales.y);
     }
 
-    INLINE u64 tile_index(u32 page, int kv_head, int kind) const { return (u64(page) * KV_HEADS + kv_head) * 2 + kind; }
-    INLINE uint4* tile(u32 page, int kv_head, int kind) const { return cache + tile_index(page, kv_head, kind) * TILE_CHUNKS; }
-    INLINE u32* tile_sums(u32 page, int kv_head, int kind) const { return cache_sums + tile_index(page, kv_head, kind) * PAGE_TOKENS; }
-    INLINE float* partial(int row, int head, int split) const { return partials + ((row * QUERY_HEADS + head) * SPLITS + split) * (HEAD_SIZE + 2); }
+    INLINE u64 tile_index(u32 page, int kv_head, int kind) const {
+        return (u64(page) * KV_HEADS + kv_head) * 2 + kind;
+    }
+    INLINE uint4* tile(u32 page, int kv_head, int kind) const {
+        return cache + tile_index(page, kv_head, kind) * TILE_CHUNKS;
+    }
+    INLINE u32* tile_sums(u32 page, int kv_head, int kind) const {
+        return cache_sums + tile_index(page, kv_head, kind) * PAGE_TOKENS;
+    }
+    INLINE float* partial(int row, int head, int split) const {
+        return partials + ((row * QUERY_HEADS + head) * SPLITS + split) * (HEAD_SIZE + 2);
+    }
 };
 
 // The index of a row's chunk in a tile of ROWS rows.
@@ -63,9 +74,12 @@ struct Head {
 
     // Reads head `index` of a row's queries, keys and values, and norms and turns it if it is not a value.
     INLINE Head(const Attention& job, int row, int index) {
-        const float2* from = reinterpret_cast<const float2*>(job.qkv + u64(row) * job.qkv_pitch + index * HEAD_SIZE);
+        const float2* from =
+            reinterpret_cast<const float2*>(job.qkv + u64(row) * job.qkv_pitch + index * HEAD_SIZE);
         bool query = index < QUERY_HEADS, value = index >= QUERY_HEADS + KV_HEADS;
-        const float2* norm = reinterpret_cast<const float2*>(value ? nullptr : query ? job.query_norm : job.key_norm);
+        const float2* norm = reinterpret_cast<const float2*>(value   ? nullptr
+                                                             : query ? job.query_norm
+                                                                     : job.key_norm);
         auto weighted = [&](int pair) {
             float2 x = from[pair], weight = norm ? norm[pair] : float2{1, 1};
             return float2{x.x * weight.x, x.y * weight.y};
@@ -81,18 +95,21 @@ struct Head {
                 float2 other = weighted(pair < HALF ? pair + HALF : pair - HALF);
                 float4 turn = reinterpret_cast<const float4*>(job.turns + row * ROPE_PAIRS)[pair % HALF];
                 float sign = pair < HALF ? -1 : 1;
-                values[slab] = {fmaf(own.x, turn.x, sign * other.x * turn.y), fmaf(own.y, turn.z, sign * other.y * turn.w)};
+                values[slab] = {fmaf(own.x, turn.x, sign * other.x * turn.y),
+                                fmaf(own.y, turn.z, sign * other.y * turn.w)};
             }
         }
         float epsilon = query ? job.query_epsilon : job.key_epsilon;
         float scale = norm ? rsqrtf(fmaf(across_lanes(squares, Add()), 1.0f / HEAD_SIZE, epsilon)) : 1;
-        UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) pairs[slab] = pack(values[slab].x * scale, values[slab].y * scale);
+        UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) pairs[slab] =
+            pack(values[slab].x * scale, values[slab].y * scale);
     }
 
     template <int ROWS>
     INLINE void write(uint4* tile, int row) const {
         UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) {
-            reinterpret_cast<u32*>(tile + tile_chunk<ROWS>(row, slab * 8 + lane() / 4))[lane() % 4] = pairs[slab];
+            reinterpret_cast<u32*>(tile + tile_chunk<ROWS>(row, slab * 8 + lane() / 4))[lane() % 4] =
+                pairs[slab];
         }
     }
 
@@ -118,7 +135,8 @@ INLINE void fetch_tile(uint4* to, const uint4* from, int tokens) {
 // What this thread fetched of a tile, less its share of the checksums.
 template <int THREADS>
 INLINE u32 tile_balance(const uint4* tile, u32 expected) {
-    UNROLL for (int first = 0; first < TILE_CHUNKS; first += THREADS) expected -= word_sum(tile[first + threadIdx.x]);
+    UNROLL for (int first = 0; first < TILE_CHUNKS; first += THREADS) expected -=
+        word_sum(tile[first + threadIdx.x]);
     return -expected;
 }
 
@@ -131,11 +149,15 @@ struct Flash {
 
     // The scores of `COUNT` keys from `first_key` in a tile, for the queries from `first_query`.
     template <int COUNT, int QUERY_ROWS>
-    static INLINE void score(const uint4* queries, int first_query, const uint4* keys, int first_key, float (&scores)[COUNT / 2]) {
+    static INLINE void score(const uint4* queries, int first_query, const uint4* keys, int first_key,
+                             float (&scores)[COUNT / 2]) {
         UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk += 2) {
-            uint4 query = load_fragments(queries + fragment_chunk<QUERY_ROWS>(first_query, chunk, lane() % 16, lane() / 16));
+            uint4 query = load_fragments(
+                queries + fragment_chunk<QUERY_ROWS>(first_query, chunk, lane() % 16, lane() / 16));
             UNROLL for (int key = 0; key < COUNT; key += 16) {
-                uint4 pair = load_fragments(keys + fragment_chunk<PAGE_TOKENS>(first_key + key, chunk, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
+                uint4 pair = load_fragments(keys + fragment_chunk<PAGE_TOKENS>(first_key + key, chunk,
+                                                                               lane() / 16 * 8 + lane() % 8,
+                                                                               lane() / 8 % 2));
                 mma(scores + key / 2, query, pair.x, pair.y);
                 mma(scores + key / 2 + 4, query, pair.z, pair.w);
             }
@@ -147,13 +169,15 @@ struct Flash {
     INLINE void weigh(float (&scores)[COUNT / 2], int2 visible, uint4 (&weights)[COUNT / 16]) {
         if (min(visible.x, visible.y) < COUNT) {
             UNROLL for (int i = 0; i < COUNT / 2; i++) {
-                if (int(i / 4 * 8 + lane() % 4 * 2 + i % 2) >= (i / 2 % 2 ? visible.y : visible.x)) scores[i] = -INFINITY;
+                if (int(i / 4 * 8 + lane() % 4 * 2 + i % 2) >= (i / 2 % 2 ? visible.y : visible.x))
+                    scores[i] = -INFINITY;
             }
         }
         float shrink[2];
         UNROLL for (int query = 0; query < 2; query++) {
             float largest = -INFINITY, sum = 0;
-            UNROLL for (int i = 2 * query; i < COUNT / 2; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+            UNROLL for (int i = 2 * query; i < COUNT / 2; i += 4) largest =
+                fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
             largest = fmaxf(most[query], __fmul_rn(across_lanes(largest, Max(), 4), SCALE));
             shrink[query] = fast_exp2(most[query] - largest);
             most[query] = largest;
@@ -167,7 +191,8 @@ struct Flash {
             UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) values[i] *= shrink[i / 2 % 2];
         }
         UNROLL for (int i = 0; i < COUNT / 16; i++) {
-            weights[i] = each_word([&](int j) { return pack(scores[8 * i + 2 * j], scores[8 * i + 2 * j + 1]); });
+            weights[i] =
+                each_word([&](int j) { return pack(scores[8 * i + 2 * j], scores[8 * i + 2 * j + 1]); });
         }
     }
 
@@ -175,7 +200,8 @@ struct Flash {
     INLINE void gather(const uint4 (&weights)[COUNT / 16], const uint4* tile, int first_key) {
         UNROLL for (int key = 0; key < COUNT; key += 16) {
             UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk += 2) {
-                uint4 pair = load_fragments<true>(tile + fragment_chunk<PAGE_TOKENS>(first_key + key, chunk, lane() % 16, lane() / 16));
+                uint4 pair = load_fragments<true>(
+                    tile + fragment_chunk<PAGE_TOKENS>(first_key + key, chunk, lane() % 16, lane() / 16));
                 mma(values + chunk * 4, weights[key / 16], pair.x, pair.y);
                 mma(values + chunk * 4 + 4, weights[key / 16], pair.z, pair.w);
             }
@@ -190,7 +216,8 @@ struct Merged {
 
     // `weight` holds the run's maximum and its total.
     INLINE void add(float2 more, float2 weight) {
-        float largest = fmaxf(most, weight.x), old = fast_exp2(most - largest), added = fast_exp2(weight.x - largest);
+        float largest = fmaxf(most, weight.x), old = fast_exp2(most - largest),
+              added = fast_exp2(weight.x - largest);
         values = {fmaf(values.x, old, more.x * added), fmaf(values.y, old, more.y * added)};
         total = fmaf(total, old, weight.y * added);
         most = largest;

@@ -8,7 +8,8 @@ extern "C" __global__ void combine_experts(const __grid_constant__ Dispatch job)
     float weights[CHOICES];
     UNROLL for (int choice = 0; choice < CHOICES; choice++) {
         Placed placed = job.placed[blockIdx.x * CHOICES + choice];
-        results[choice] = reinterpret_cast<const float4*>(job.results) + u64(job.starts[placed.expert] + placed.rank) * PITCH;
+        results[choice] = reinterpret_cast<const float4*>(job.results) +
+                          u64(job.starts[placed.expert] + placed.rank) * PITCH;
         weights[choice] = placed.weight;
     }
     float4* row = reinterpret_cast<float4*>(job.residual) + u64(blockIdx.x) * PITCH;
@@ -17,7 +18,8 @@ extern "C" __global__ void combine_experts(const __grid_constant__ Dispatch job)
         UNROLL for (int choice = 0; choice < CHOICES; choice++) {
             float4 more = results[choice][at];
             float weight = weights[choice];
-            sum = {fmaf(more.x, weight, sum.x), fmaf(more.y, weight, sum.y), fmaf(more.z, weight, sum.z), fmaf(more.w, weight, sum.w)};
+            sum = {fmaf(more.x, weight, sum.x), fmaf(more.y, weight, sum.y), fmaf(more.z, weight, sum.z),
+                   fmaf(more.w, weight, sum.w)};
         }
         row[at] = sum;
     }

@@ -15,7 +15,8 @@ struct Shared {
     uint4 queries[HEAD_SLABS * 16 * 8];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention(const __grid_constant__ Attention job) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    decode_attention(const __grid_constant__ Attention job) {
     Shared& shared = shared_memory<Shared>();
     const int kv_head = blockIdx.x, split = blockIdx.y, row = blockIdx.z, own = warp();
     if (row >= job.step->rows) return;
@@ -51,13 +52,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention
         await_copies<STAGES - 1>();
         UNROLL for (auto& tile : tiles) balance += tile_balance<THREADS>(tile, 0);
         __syncthreads();
-        const int first_new = max(start, sequence.start), heads = queries + 2 * max(0, min(length, start + PAGE_TOKENS) - first_new);
+        const int first_new = max(start, sequence.start),
+                  heads = queries + 2 * max(0, min(length, start + PAGE_TOKENS) - first_new);
         if (heads > 0) {
             await_inputs();
             for (int index = own; index < heads; index += WARPS) {
                 int kind = (index - queries) % 2, position = first_new + (index - queries) / 2;
                 bool query = index < queries;
-                Head head(job, query ? row : row - (length - 1 - position), query ? kv_head * GROUP + index : QUERY_HEADS + kind * KV_HEADS + kv_head);
+                Head head(job, query ? row : row - (length - 1 - position),
+                          query ? kv_head * GROUP + index : QUERY_HEADS + kind * KV_HEADS + kv_head);
                 if (query) {
                     head.write<16>(shared.queries, index);
                 } else {
@@ -85,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention
         if (own >= SCORING || half * 8 + lane() / 4 >= GROUP) continue;
         float2* partial = shared.partials[own][half * 8 + lane() / 4];
         UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) {
-            partial[chunk * 4 + lane() % 4] = {flash.values[chunk * 4 + half * 2], flash.values[chunk * 4 + half * 2 + 1]};
+            partial[chunk * 4 + lane() % 4] = {flash.values[chunk * 4 + half * 2],
+                                               flash.values[chunk * 4 + half * 2 + 1]};
         }
         if (lane() % 4 == 0) partial[HEAD_SIZE / 2] = {flash.most[half], total};
     }
@@ -93,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_attention
     for (int index = threadIdx.x; index < GROUP * HEAD_SIZE / 2; index += THREADS) {
         int query = index / (HEAD_SIZE / 2), pair = index % (HEAD_SIZE / 2);
         Merged merged;
-        UNROLL for (auto& partial : shared.partials) merged.add(partial[query][pair], partial[query][HEAD_SIZE / 2]);
+        UNROLL for (auto& partial : shared.partials)
+            merged.add(partial[query][pair], partial[query][HEAD_SIZE / 2]);
         float2* partial = reinterpret_cast<float2*>(job.partial(row, kv_head * GROUP + query, split));
         partial[pair] = merged.values;
         if (pair == 0) partial[HEAD_SIZE / 2] = {merged.most, merged.total};

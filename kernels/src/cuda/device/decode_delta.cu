@@ -14,7 +14,8 @@ INLINE float multiply(const float4 (&matrix)[OWN], float4 vector) {
     UNROLL for (int kept = OWN / 2; kept > 0; kept /= 2) {
         bool upper = lane() & 4 * kept;
         UNROLL for (int i = 0; i < kept; i++) {
-            sums[i] = (upper ? sums[kept + i] : sums[i]) + __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[kept + i], 4 * kept);
+            sums[i] = (upper ? sums[kept + i] : sums[i]) +
+                      __shfl_xor_sync(ALL_LANES, upper ? sums[i] : sums[kept + i], 4 * kept);
         }
     }
     return across_lanes(sums[0], Add(), 4);
@@ -29,10 +30,13 @@ extern "C" __global__ void __launch_bounds__(768, 1) decode_delta(const __grid_c
     const Sequence sequence = job.step->sequences[blockIdx.y];
     const int head = blockIdx.x, element = threadIdx.x / 4, part = threadIdx.x / SIZE;
     State& state = job.state(sequence.slot, head);
-    auto stored = [&](int i) -> float4& { return reinterpret_cast<float4*>(state.matrix[threadIdx.x / 32 * OWN + i])[lane()]; };
+    auto stored = [&](int i) -> float4& {
+        return reinterpret_cast<float4*>(state.matrix[threadIdx.x / 32 * OWN + i])[lane()];
+    };
     // Each thread reads one input of a row: a channel, or else the head's alpha or beta.
     const bool has_channel = part <= VALUE, has_alpha = threadIdx.x / 32 % 2;
-    const int column = has_channel ? first_channel(head, part) + threadIdx.x % SIZE : (has_alpha ? ALPHAS : BETAS) + head;
+    const int column =
+        has_channel ? first_channel(head, part) + threadIdx.x % SIZE : (has_alpha ? ALPHAS : BETAS) + head;
     const float4 taps = job.taps[has_channel ? column : 0];
     const float weight = job.norm[element], rate = job.rate[head], bias = job.bias[head];
 
@@ -44,10 +48,12 @@ extern "C" __global__ void __launch_bounds__(768, 1) decode_delta(const __grid_c
         UNROLL for (float value : history) sum += __float_as_uint(value);
         return sum;
     };
-    if (threadIdx.x == 0) read_sum = sequence.start > 0 ? -(state.sums[0] + state.sums[1]) : 0, written_sum = 0;
+    if (threadIdx.x == 0)
+        read_sum = sequence.start > 0 ? -(state.sums[0] + state.sums[1]) : 0, written_sum = 0;
     if (sequence.start > 0) {
         UNROLL for (int i = 0; i < OWN; i++) matrix[i] = stored(i);
-        UNROLL for (int age = 0; age < TAPS - 1; age++) history[age] = has_channel ? state.history[age][part][threadIdx.x % SIZE] : 0;
+        UNROLL for (int age = 0; age < TAPS - 1; age++) history[age] =
+            has_channel ? state.history[age][part][threadIdx.x % SIZE] : 0;
     }
     __syncthreads();
     settle(&read_sum, checksum());
@@ -56,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(768, 1) decode_delta(const __grid_c
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; row++) {
         float gate = job.row(row)[GATES + head * SIZE + element], own = job.row(row)[column];
         if (has_channel) {
-            reinterpret_cast<float*>(mixed)[threadIdx.x] = convolve(taps, history[0], history[1], history[2], own);
+            reinterpret_cast<float*>(mixed)[threadIdx.x] =
+                convolve(taps, history[0], history[1], history[2], own);
             history[0] = history[1], history[1] = history[2], history[2] = own;
         } else if (lane() == 0 && threadIdx.x % SIZE < 64) {
             (has_alpha ? decay : beta) = has_alpha ? decay_of(rate, own + bias) : sigmoid(own);
@@ -70,13 +77,16 @@ extern "C" __global__ void __launch_bounds__(768, 1) decode_delta(const __grid_c
         UNROLL for (int i = 0; i < OWN; i++) {
             float change = __shfl_sync(ALL_LANES, changes, 4 * i);
             float4 old = matrix[i];
-            matrix[i] = {fmaf(key.x, change, old.x * kept), fmaf(key.y, change, old.y * kept), fmaf(key.z, change, old.z * kept), fmaf(key.w, change, old.w * kept)};
+            matrix[i] = {fmaf(key.x, change, old.x * kept), fmaf(key.y, change, old.y * kept),
+                         fmaf(key.z, change, old.z * kept), fmaf(key.w, change, old.w * kept)};
         }
         float result = multiply(matrix, query) * query_scale, square = across_lanes(result * result, Add());
         if (lane() == 0) squares[threadIdx.x / 32] = square;
         __syncthreads();
         float scale = rsqrtf(across_lanes(squares[lane() % WARPS], Add(), WARPS) / (4 * SIZE) + job.epsilon);
-        if (lane() % 4 == 0) *job.output.at<false>(row, place_of<false>(head * SIZE + element)) = pack(result * scale * weight * silu(gate), 0);
+        if (lane() % 4 == 0)
+            *job.output.at<false>(row, place_of<false>(head * SIZE + element)) =
+                pack(result * scale * weight * silu(gate), 0);
     }
 
     settle(&written_sum, checksum());

@@ -13,6 +13,8 @@
 #endif
 
 constexpr int ROW_GROUPS = (ROWS + 7) / 8, THREADS = WARPS * 32;
+// More than this in flight would gain no bandwidth, and make every other read wait in a longer queue.
+constexpr int FLIGHT_BYTES = 32 << 10;
 // Strips whose sums are added up at one time.
 constexpr int BATCH = 16 / ROWS;
 
@@ -31,12 +33,15 @@ struct Shared {
 template <typename Format>
 struct Share {
     static constexpr int ROUND_CHUNKS = WARPS * TILE_CHUNKS<Format>;
-    static constexpr int SLOTS = RING_BYTES / 16 / ROUND_CHUNKS < MAX_SLOTS ? RING_BYTES / 16 / ROUND_CHUNKS : MAX_SLOTS;
+    static constexpr int SLOTS =
+        RING_BYTES / 16 / ROUND_CHUNKS < MAX_SLOTS ? RING_BYTES / 16 / ROUND_CHUNKS : MAX_SLOTS;
     const Segment& segment;
     int first, count;
 
     INLINE Share(const Segment& segment)
-        : segment(segment), first(blockIdx.x - segment.first_share), count((segment.strips - first + segment.shares - 1) / segment.shares) {}
+        : segment(segment),
+          first(blockIdx.x - segment.first_share),
+          count((segment.strips - first + segment.shares - 1) / segment.shares) {}
 
     INLINE int strip(int index) const { return first + index * segment.shares; }
 };
@@ -68,7 +73,8 @@ struct Baton {
 INLINE u32 stored_strip(const Product& product, const Shared& shared, u32 strip, u32 tile) {
     if (!ROUTED) return strip;
     if (!NORMS) return shared.experts[tile / STORED_TILES] * product.expert_strips + strip;
-    return shared.experts[strip / product.expert_strips] * product.expert_strips + strip % product.expert_strips;
+    return shared.experts[strip / product.expert_strips] * product.expert_strips +
+           strip % product.expert_strips;
 }
 
 // Returns this lane's part of what the tiles should sum to.
@@ -87,22 +93,24 @@ INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& s
     __syncwarp();
 #endif
     constexpr int SLOTS = Share<Format>::SLOTS;
-    // More than this in flight would gain no bandwidth, and make every other read wait in a longer queue.
     constexpr int AHEAD = (FLIGHT_BYTES / 16 + Share<Format>::ROUND_CHUNKS - 1) / Share<Format>::ROUND_CHUNKS;
     Ring<SLOTS> ring{shared.barriers}, arrived{shared.barriers};
     for (int first = 0; first < share.count * TILES; first += WARPS) {
         int pieces = min(WARPS, share.count * TILES - first);
         u32 own = first + min(lane(), pieces - 1u), tile = own % TILES;
-        u64 stored = stored_strip(product, shared, share.strip(own / TILES), tile) * STORED_TILES + tile % STORED_TILES;
+        u64 stored = stored_strip(product, shared, share.strip(own / TILES), tile) * STORED_TILES +
+                     tile % STORED_TILES;
         if (AHEAD < SLOTS && first >= AHEAD * WARPS) arrived.await_filled(), arrived.advance();
         uint4* slot = shared.ring + ring.slot * Share<Format>::ROUND_CHUNKS;
-        ring.template fill<TILE_CHUNKS<Format>, true>(slot, share.segment.tiles + stored * TILE_CHUNKS<Format>, pieces);
+        ring.template fill<TILE_CHUNKS<Format>, true>(
+            slot, share.segment.tiles + stored * TILE_CHUNKS<Format>, pieces);
     }
     baton.pass();
     constexpr int SIDE_BY_SIDE = TILES / STORED_TILES;
     u32 expected = 0;
     for (u32 index = lane(); index < share.count * SIDE_BY_SIDE; index += 32) {
-        expected += share.segment.sums[stored_strip(product, shared, share.strip(index / SIDE_BY_SIDE), index % SIDE_BY_SIDE * STORED_TILES)];
+        expected += share.segment.sums[stored_strip(product, shared, share.strip(index / SIDE_BY_SIDE),
+                                                    index % SIDE_BY_SIDE * STORED_TILES)];
     }
     finish_filling();
     return expected;
@@ -110,12 +118,14 @@ INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& s
 
 INLINE void stage_row(const Product& product, Shared& shared) {
     if constexpr (NORMS) {
-        normalize_row<false, TILES, WARPS>(product.normed, blockIdx.y, shared.tile_squares, [&](int place, uint4 values) { shared.row[place / 8] = values; });
+        normalize_row<false, TILES, WARPS>(product.normed, blockIdx.y, shared.tile_squares,
+                                           [&](int place, uint4 values) { shared.row[place / 8] = values; });
     } else {
         await_inputs();
         const uint4* row = reinterpret_cast<const uint4*>(product.input.at<false>(blockIdx.y, 0));
         UNROLL for (int first = 0; ROWS == 1 && first < TILES * 32; first += THREADS) {
-            if (first + threadIdx.x < TILES * 32) copy_async(shared.row + first + threadIdx.x, row + first + threadIdx.x);
+            if (first + threadIdx.x < TILES * 32)
+                copy_async(shared.row + first + threadIdx.x, row + first + threadIdx.x);
         }
         commit_copies();
         await_copies<0>();
@@ -125,7 +135,8 @@ INLINE void stage_row(const Product& product, Shared& shared) {
 
 // Returns this lane's part of the tile's checksum.
 template <typename Format>
-INLINE u32 multiply_tile(const uint4* weights, const uint4* const (&inputs)[ROW_GROUPS], int tile, float (&sums)[ROW_GROUPS][4]) {
+INLINE u32 multiply_tile(const uint4* weights, const uint4* const (&inputs)[ROW_GROUPS], int tile,
+                         float (&sums)[ROW_GROUPS][4]) {
     Spans<Format> spans(weights);
     UNROLL for (int piece = 0; piece < 4; piece++) {
         uint4 fragments[4];
@@ -156,7 +167,9 @@ INLINE u32 multiply(const Product& product, Shared& shared, const Share<Format>&
         UNROLL for (int i = 0, pair = threadIdx.x; i < ENDINGS; i++, pair += THREADS) {
             int index = batch + pair / (ROWS * 8), row = pair / 8 % ROWS + blockIdx.y;
             if (pair >= BATCH * ROWS * 8 || index >= share.count || row >= rows) continue;
-            visit(i, pair, row, Outputs<false>{product, share.segment.first_output + share.strip(index) * STRIP_ROWS + pair % 8 * 2});
+            visit(i, pair, row,
+                  Outputs<false>{
+                      product, share.segment.first_output + share.strip(index) * STRIP_ROWS + pair % 8 * 2});
         }
     };
     stage_row(product, shared);
@@ -165,14 +178,16 @@ INLINE u32 multiply(const Product& product, Shared& shared, const Share<Format>&
     u32 checksum = 0, index = own / TILES, tile = own % TILES;
     for (int batch = 0; batch < share.count; batch += BATCH) {
         float2 priors[ENDINGS];
-        each_ending(batch, [&](int i, int, int row, Outputs<false> outputs) { priors[i] = outputs.prior(row); });
+        each_ending(batch,
+                    [&](int i, int, int row, Outputs<false> outputs) { priors[i] = outputs.prior(row); });
         if (batch > 0) team_barrier<WARPS>();
         for (u32 end = min(batch + BATCH, share.count); index < end; index += tile / TILES, tile %= TILES) {
             float sums[ROW_GROUPS][4] = {};
             float2* partial = shared.sums[tile] + (index - batch) * ROWS * 8 + lane() / 4;
-            _Pragma("unroll 1") for (; tile < TILES; tile += WARPS) {
+            ROLLED for (; tile < TILES; tile += WARPS) {
                 ring.await_filled();
-                checksum += multiply_tile<Format>(shared.ring + (ring.slot * WARPS + own) * TILE_CHUNKS<Format>, inputs, tile, sums);
+                checksum += multiply_tile<Format>(
+                    shared.ring + (ring.slot * WARPS + own) * TILE_CHUNKS<Format>, inputs, tile, sums);
                 ring.release();
             }
             UNROLL for (int i = 0; i < 2 * ROW_GROUPS; i++) {
@@ -187,14 +202,20 @@ INLINE u32 multiply(const Product& product, Shared& shared, const Share<Format>&
                 total = {total.x + shared.sums[part][pair].x, total.y + shared.sums[part][pair].y};
             }
             // The routing weight goes on the up projection.
-            float weight = ROUTED && NORMS ? shared.expert_weights[outputs.output / STRIP_ROWS / product.expert_strips] : 1;
-            outputs.write(row, {ENDING == MULTIPLY ? total.x * weight : total.x, ENDING == SILU ? total.y : total.y * weight}, priors[i]);
+            float weight = ROUTED && NORMS
+                               ? shared.expert_weights[outputs.output / STRIP_ROWS / product.expert_strips]
+                               : 1;
+            outputs.write(row,
+                          {ENDING == MULTIPLY ? total.x * weight : total.x,
+                           ENDING == SILU ? total.y : total.y * weight},
+                          priors[i]);
         });
     }
     return checksum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT) decode_product(const __grid_constant__ Product product) {
+extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT)
+    decode_product(const __grid_constant__ Product product) {
     Shared& shared = shared_memory<Shared>();
     shared.barriers.init(WARPS);
     int rows = *product.rows;

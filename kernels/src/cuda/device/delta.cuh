@@ -2,8 +2,8 @@
 //
 // A prompt goes in chunks of 16 rows. Within one, with g the decays accumulated from its start, the rows'
 // changes to the state are `solve * (v - g k·S)`, their results `g q·S + mix * changes`, and the state at its
-// end `g S + sum(fade k ⊗ change)`. `solve` and `mix` do not depend on the state, so all chunks make theirs at
-// once, and only products with the state remain to be done in order.
+// end `g S + sum(fade k ⊗ change)`. `solve` and `mix` do not depend on the state, so all chunks make theirs
+// at once, and only products with the state remain to be done in order.
 #pragma once
 #include "operand.cuh"
 #include "step.cuh"
@@ -35,7 +35,8 @@ struct ValueChunk {
     float decay[CHUNK], fade[CHUNK];
 };
 
-static_assert(sizeof(State) == STATE_BYTES && sizeof(KeyChunk) == KEY_CHUNK_BYTES && sizeof(ValueChunk) == VALUE_CHUNK_BYTES);
+static_assert(sizeof(State) == STATE_BYTES && sizeof(KeyChunk) == KEY_CHUNK_BYTES &&
+              sizeof(ValueChunk) == VALUE_CHUNK_BYTES);
 
 struct Delta {
     const Step* step;
@@ -56,17 +57,23 @@ struct Delta {
 };
 
 INLINE int key_head(int head) { return TILED ? head % KEY_HEADS : head / REPEATS; }
-INLINE int value_head(int key_head, int repeat) { return TILED ? repeat * KEY_HEADS + key_head : key_head * REPEATS + repeat; }
+INLINE int value_head(int key_head, int repeat) {
+    return TILED ? repeat * KEY_HEADS + key_head : key_head * REPEATS + repeat;
+}
 
 // Where a value head's query, key or value starts in a row.
-INLINE int first_channel(int head, int part) { return (part * KEY_HEADS + (part == VALUE ? head : key_head(head))) * SIZE; }
+INLINE int first_channel(int head, int part) {
+    return (part * KEY_HEADS + (part == VALUE ? head : key_head(head))) * SIZE;
+}
 
 INLINE float convolve(float4 taps, float oldest, float older, float old, float own) {
     return silu(fmaf(taps.w, own, fmaf(taps.z, old, fmaf(taps.y, older, taps.x * oldest))));
 }
 
 // exp(rate * softplus(alpha)).
-INLINE float decay_of(float rate, float alpha) { return expf(rate * (fmaxf(alpha, 0) + log1pf(expf(-fabsf(alpha))))); }
+INLINE float decay_of(float rate, float alpha) {
+    return expf(rate * (fmaxf(alpha, 0) + log1pf(expf(-fabsf(alpha)))));
+}
 
 INLINE int chunks_of(const Sequence& sequence) { return (sequence.rows + CHUNK - 1) / CHUNK; }
 

@@ -16,9 +16,11 @@ extern "C" __global__ void delta_outputs(const __grid_constant__ Delta job) {
     float scales[2];
     UNROLL for (int head = 0; head < 2; head++) {
         float2 a = results[2 * head], b = results[2 * head + 1];
-        scales[head] = rsqrtf(across_lanes(a.x * a.x + a.y * a.y + b.x * b.x + b.y * b.y, Add()) / SIZE + job.epsilon);
+        scales[head] =
+            rsqrtf(across_lanes(a.x * a.x + a.y * a.y + b.x * b.x + b.y * b.y, Add()) / SIZE + job.epsilon);
     }
     *reinterpret_cast<uint4*>(job.output.at<true>(row, first + lane() * 8)) = each_word([&](int i) {
-        return pack(results[i].x * scales[i / 2] * weights[i].x * silu(gates[i].x), results[i].y * scales[i / 2] * weights[i].y * silu(gates[i].y));
+        return pack(results[i].x * scales[i / 2] * weights[i].x * silu(gates[i].x),
+                    results[i].y * scales[i / 2] * weights[i].y * silu(gates[i].y));
     });
 }

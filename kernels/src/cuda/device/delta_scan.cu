@@ -26,7 +26,8 @@ INLINE void multiply(float* sums, uint4 left, uint4 right) {
 // The sums of a lane are for two elements of the value and, by `row_of`, four of the chunk's rows.
 INLINE int row_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
-INLINE void scan_chunk(const KeyChunk& heads, const ValueChunk& chunk, int first_element, float (&matrix)[SIZE / 2], float (&results)[8]) {
+INLINE void scan_chunk(const KeyChunk& heads, const ValueChunk& chunk, int first_element,
+                       float (&matrix)[SIZE / 2], float (&results)[8]) {
     const u32 row = lane() / 16 * 8 + lane() % 8, half = lane() / 8 % 2;
     float recalled[8] = {}, changes[8] = {};
     UNROLL for (int at = 0; at < SIZE / 8; at += 2) {
@@ -45,7 +46,8 @@ INLINE void scan_chunk(const KeyChunk& heads, const ValueChunk& chunk, int first
     UNROLL for (int i = 0; i < 8; i++) changes[i] *= chunk.fade[row_of(i)];
     UNROLL for (float& sum : matrix) sum *= chunk.decay[CHUNK - 1];
     UNROLL for (int at = 0; at < SIZE / 8; at += 2) {
-        multiply(matrix + 4 * at, as_operand(changes), load_fragments<true>(heads.keys + head_chunk(lane() % 16, at + lane() / 16)));
+        multiply(matrix + 4 * at, as_operand(changes),
+                 load_fragments<true>(heads.keys + head_chunk(lane() % 16, at + lane() / 16)));
     }
 }
 
@@ -58,14 +60,17 @@ INLINE uint2 renew_history(const Delta& job, const Sequence& sequence, int head,
             int row = sequence.rows - (TAPS - 1) + age;
             if (sequence.start > 0) sums.x += __float_as_uint(state.history[age][part][threadIdx.x]);
             kept[age] = row >= 0 ? job.row(sequence.first_row + row)[first_channel(head, part) + threadIdx.x]
-                        : sequence.start > 0 ? state.history[row + TAPS - 1][part][threadIdx.x] : 0;
+                        : sequence.start > 0 ? state.history[row + TAPS - 1][part][threadIdx.x]
+                                             : 0;
         }
-        UNROLL for (int age = 0; age < TAPS - 1; age++) sums.y += __float_as_uint(state.history[age][part][threadIdx.x] = kept[age]);
+        UNROLL for (int age = 0; age < TAPS - 1; age++) sums.y +=
+            __float_as_uint(state.history[age][part][threadIdx.x] = kept[age]);
     }
     return sums;
 }
 
-extern "C" __global__ void __launch_bounds__((WARPS + 1) * 32, 1) delta_scan(const __grid_constant__ Delta job) {
+extern "C" __global__ void __launch_bounds__((WARPS + 1) * 32, 1)
+    delta_scan(const __grid_constant__ Delta job) {
     Shared& shared = shared_memory<Shared>();
     shared.key_barriers.init(WARPS);
     shared.value_barriers.init(WARPS);
@@ -80,7 +85,8 @@ extern "C" __global__ void __launch_bounds__((WARPS + 1) * 32, 1) delta_scan(con
 
     if (warp() == WARPS) {
         auto fill = [](Ring<SLOTS>& ring, auto* slots, const auto* from) {
-            ring.fill<sizeof(*from) / 16>(reinterpret_cast<uint4*>(slots + ring.slot), reinterpret_cast<const uint4*>(from), 1);
+            ring.fill<sizeof(*from) / 16>(reinterpret_cast<uint4*>(slots + ring.slot),
+                                          reinterpret_cast<const uint4*>(from), 1);
         };
         for (int chunk = first_chunk; chunk < first_chunk + chunks_of(sequence); chunk++) {
             fill(keys, shared.keys, job.key_chunks + chunk * KEY_HEADS + key_head(head));
@@ -91,7 +97,10 @@ extern "C" __global__ void __launch_bounds__((WARPS + 1) * 32, 1) delta_scan(con
 
     State& state = job.state(sequence.slot, head);
     const int first_element = (half * WARPS + warp()) * 16;
-    auto stored = [&](int i) { return reinterpret_cast<float2*>(&state.matrix[first_element + lane() / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane() % 4 * 2]); };
+    auto stored = [&](int i) {
+        return reinterpret_cast<float2*>(
+            &state.matrix[first_element + lane() / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane() % 4 * 2]);
+    };
     float matrix[SIZE / 2] = {};
     uint2 sums = half == 0 ? renew_history(job, sequence, head, state) : uint2{0, 0};
     if (sequence.start > 0) {
@@ -104,12 +113,14 @@ extern "C" __global__ void __launch_bounds__((WARPS + 1) * 32, 1) delta_scan(con
         float results[8] = {};
         scan_chunk(shared.keys[keys.slot], shared.values[values.slot], first_element, matrix, results);
         keys.release(), values.release();
-        float* output = job.results + (u64(sequence.first_row + first) * VALUE_HEADS + head) * SIZE + first_element + lane() / 4;
+        float* output = job.results + (u64(sequence.first_row + first) * VALUE_HEADS + head) * SIZE +
+                        first_element + lane() / 4;
         UNROLL for (int i = 0; i < 8; i++) {
-            if (first + row_of(i) < sequence.rows) output[row_of(i) * VALUE_HEADS * SIZE + i / 2 % 2 * 8] = results[i] * QUERY_SCALE;
+            if (first + row_of(i) < sequence.rows)
+                output[row_of(i) * VALUE_HEADS * SIZE + i / 2 % 2 * 8] = results[i] * QUERY_SCALE;
         }
     }
-    UNROLL for (int i = 0; i < SIZE / 2; i += 2) *stored(i) = {matrix[i], matrix[i + 1]};
+    UNROLL for (int i = 0; i < SIZE / 2; i += 2) * stored(i) = {matrix[i], matrix[i + 1]};
     UNROLL for (float value : matrix) sums.y += __float_as_uint(value);
     settle(&shared.written_sum, sums.y);
     team_barrier<WARPS>();

@@ -19,11 +19,13 @@ struct Candidates {
         constexpr int BATCH = 8;
         for (int first = threadIdx.x; first * 4 < job.vocab; first += BATCH * blockDim.x) {
             float4 batch[BATCH];
-            UNROLL for (int i = 0; i < BATCH; i++) batch[i] = logits[min(first + i * blockDim.x, job.pitch / 4 - 1)];
+            UNROLL for (int i = 0; i < BATCH; i++) batch[i] =
+                logits[min(first + i * blockDim.x, job.pitch / 4 - 1)];
             UNROLL for (int i = 0; i < 4 * BATCH; i++) {
                 int token = (first + i / 4 * blockDim.x) * 4 + i % 4;
                 float logit = (&batch[i / 4].x)[i % 4];
-                if (logit >= floor && token < job.vocab) list[atomicAdd(&collected, 1)] = ranked(logit, token);
+                if (logit >= floor && token < job.vocab)
+                    list[atomicAdd(&collected, 1)] = ranked(logit, token);
             }
         }
         __syncthreads();
@@ -41,7 +43,8 @@ struct Candidates {
 
     template <typename Weigh>
     INLINE u64 mass_from(u32 order, Weigh weigh) const {
-        return fold(Add(), [&](u64 candidate) { return candidate >> 32 >= order ? weigh(value_of(candidate)) : 0; });
+        return fold(Add(),
+                    [&](u64 candidate) { return candidate >> 32 >= order ? weigh(value_of(candidate)) : 0; });
     }
 
     // The highest threshold from `low` to `high` at which the candidates that reach it weigh `needed`.
@@ -108,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) draw_token(const __grid_con
         below /= draw.temperature;
         if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0) {
             float tempered_total = across_block(filled ? own.tempered_total * expf(below) : 0, Add());
-            token = draw_filtered(job, draw, floor_for(slices, own.likeliest, draw.top_k), most, tempered_total);
+            token =
+                draw_filtered(job, draw, floor_for(slices, own.likeliest, draw.top_k), most, tempered_total);
         } else {
             u64 luckiest = ranked(below + value_of(own.luckiest), token_of(own.luckiest));
             token = token_of(across_block(filled ? luckiest : 0, Max()));
@@ -119,12 +123,15 @@ extern "C" __global__ void __launch_bounds__(512, 1) draw_token(const __grid_con
 
     auto logprob = [&](float logit) { return logit - most - logf(total); };
     u32 logits_sum = across_block(own.logits_sum, Add());
-    if (threadIdx.x == 0) drawn.logits_sum = logits_sum, drawn.logprob = logprob(job.logits[u64(blockIdx.x) * job.pitch + token]);
+    if (threadIdx.x == 0)
+        drawn.logits_sum = logits_sum,
+        drawn.logprob = logprob(job.logits[u64(blockIdx.x) * job.pitch + token]);
     if (draw.logprobs == 0) return;
     Candidates candidates(job, floor_for(slices, own.likeliest, draw.logprobs));
     u64 last = ~0ull;
     for (int rank = 0; rank < draw.logprobs; rank++) {
         last = candidates.fold(Max(), [&](u64 candidate) { return candidate < last ? candidate : 0; });
-        if (threadIdx.x == 0) drawn.top_tokens[rank] = token_of(last), drawn.top_logprobs[rank] = logprob(value_of(last));
+        if (threadIdx.x == 0)
+            drawn.top_tokens[rank] = token_of(last), drawn.top_logprobs[rank] = logprob(value_of(last));
     }
 }

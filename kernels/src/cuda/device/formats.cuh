@@ -17,7 +17,8 @@ struct Span {
         u32 at = index * sizeof(T), place = row * BYTES + at;
         if constexpr (BYTES % 64 == 0) {
             constexpr u32 QUARTER = BYTES / 4;
-            place = (row % 2 * (QUARTER / 16) + at % QUARTER / 16) * 512 + (row / 2 * 4 + at / QUARTER) * 16 + at % 16;
+            place = (row % 2 * (QUARTER / 16) + at % QUARTER / 16) * 512 + (row / 2 * 4 + at / QUARTER) * 16 +
+                    at % 16;
         }
         return *reinterpret_cast<const T*>(reinterpret_cast<const u8*>(tile) + BEFORE * STRIP_ROWS + place);
     }
@@ -51,7 +52,8 @@ INLINE u32 spread_bits(u32 bits) { return (bits & 15) * 0x02040810 & 0x10101010;
 template <bool OFFSET = false>
 INLINE void scale_nibbles(uint4 bytes, bool high, u32 zero, u32 scale, Piece& out, u32 offset = 0) {
     u32 mask = high ? 0xf0f0f0f0 : 0x0f0f0f0f;
-    scale_codes<OFFSET>(each_word([&](int i) { return word(bytes, i) & mask; }), high ? SIXTEENTHS : WHOLE, zero, scale, out, offset);
+    scale_codes<OFFSET>(each_word([&](int i) { return word(bytes, i) & mask; }), high ? SIXTEENTHS : WHOLE,
+                        zero, scale, out, offset);
 }
 
 // F32 and BF16 weights are rounded to this when they are loaded.
@@ -59,7 +61,8 @@ struct F16 : Span {
     static constexpr int BYTES = 512;
     INLINE F16(Span span) : Span(span) {}
     INLINE void decode(int piece, Piece& out) const {
-        UNROLL for (int i = 0; i < 8; i++) out[i] = word(read<uint4, 0, 512>(quarter * 8 + piece * 2 + i / 4), i % 4);
+        UNROLL for (int i = 0; i < 8; i++) out[i] =
+            word(read<uint4, 0, 512>(quarter * 8 + piece * 2 + i / 4), i % 4);
     }
 };
 
@@ -72,12 +75,14 @@ struct BlockScales : Span {
     INLINE u32 scale(int piece) const { return piece / 2 ? both_high(scales) : both_low(scales); }
 };
 
-// A piece of a block of 32 whose fifth bits are in the field that starts at BEFORE, with the nibbles behind it.
+// A piece of a block of 32 whose fifth bits are in the field that starts at BEFORE, with the nibbles behind
+// it.
 template <int BEFORE>
 INLINE uint4 five_bit_codes(const Span& span, int piece) {
     u32 block = span.quarter * 2 + piece / 2, high = span.read<u32, BEFORE, 32>(block) >> piece % 2 * 16;
     uint4 low = span.read<uint4, BEFORE + 32, 128>(block);
-    return each_word([&](int i) { return byte_field<4>(word(low, i), piece % 2 * 4) | spread_bits(high >> 4 * i); });
+    return each_word(
+        [&](int i) { return byte_field<4>(word(low, i), piece % 2 * 4) | spread_bits(high >> 4 * i); });
 }
 
 struct Q4_0 : BlockScales {
@@ -91,7 +96,9 @@ struct Q4_0 : BlockScales {
 struct Q5_0 : BlockScales {
     static constexpr int BYTES = 176;
     using BlockScales::BlockScales;
-    INLINE void decode(int piece, Piece& out) const { scale_codes(five_bit_codes<16>(*this, piece), WHOLE, 16, scale(piece), out); }
+    INLINE void decode(int piece, Piece& out) const {
+        scale_codes(five_bit_codes<16>(*this, piece), WHOLE, 16, scale(piece), out);
+    }
 };
 
 struct Q8_0 : BlockScales {
@@ -99,7 +106,8 @@ struct Q8_0 : BlockScales {
     using BlockScales::BlockScales;
     INLINE void decode(int piece, Piece& out) const {
         uint4 codes = read<uint4, 16, 256>(quarter * 4 + piece);
-        scale_codes(each_word([&](int i) { return word(codes, i) ^ 0x80808080; }), WHOLE, 128, scale(piece), out);
+        scale_codes(each_word([&](int i) { return word(codes, i) ^ 0x80808080; }), WHOLE, 128, scale(piece),
+                    out);
     }
 };
 
@@ -115,7 +123,8 @@ struct INT4_G32 : BlockScales {
 struct INT4_G128 : Span {
     static constexpr int BYTES = 134;
     u32 scale, zero;
-    INLINE INT4_G128(Span span) : Span(span), scale(both_low(read<f16, 0, 4>(quarter / 2))), zero(read<u8, 4, 2>(quarter / 2)) {}
+    INLINE INT4_G128(Span span)
+        : Span(span), scale(both_low(read<f16, 0, 4>(quarter / 2))), zero(read<u8, 4, 2>(quarter / 2)) {}
     INLINE void decode(int piece, Piece& out) const {
         scale_nibbles(read<uint4, 6, 128>(quarter * 2 + piece / 2), piece % 2, zero, scale, out);
     }
@@ -132,7 +141,8 @@ struct Q4_1 : BlockOffsets {
     static constexpr int BYTES = 160;
     INLINE Q4_1(Span span) : BlockOffsets{span, span.read<uint2, 0, 32>(span.quarter)} {}
     INLINE void decode(int piece, Piece& out) const {
-        scale_nibbles<true>(read<uint4, 32, 128>(quarter * 2 + piece / 2), piece % 2, 0, scale(piece), out, offset(piece));
+        scale_nibbles<true>(read<uint4, 32, 128>(quarter * 2 + piece / 2), piece % 2, 0, scale(piece), out,
+                            offset(piece));
     }
 };
 
@@ -157,7 +167,8 @@ struct Q4_K : BlockOffsets {
         halves.y = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5351), WHOLE), units);
     }
     INLINE void decode(int piece, Piece& out) const {
-        scale_nibbles<true>(read<uint4, 16, 128>(quarter * 2 + piece % 2), piece / 2, 0, scale(piece), out, offset(piece));
+        scale_nibbles<true>(read<uint4, 16, 128>(quarter * 2 + piece % 2), piece / 2, 0, scale(piece), out,
+                            offset(piece));
     }
 };
 
@@ -167,7 +178,8 @@ struct Q5_K : Q4_K {
     INLINE void decode(int piece, Piece& out) const {
         uint4 high = read<uint4, 16, 32>(piece % 2), low = read<uint4, 48, 128>(quarter * 2 + piece % 2);
         auto code = [&](int i) {
-            return byte_field<4>(word(low, i), piece / 2 * 4) | byte_field<1, 4>(word(high, i), quarter * 2 + piece / 2);
+            return byte_field<4>(word(low, i), piece / 2 * 4) |
+                   byte_field<1, 4>(word(high, i), quarter * 2 + piece / 2);
         };
         scale_codes<true>(each_word(code), WHOLE, 0, scale(piece), out, offset(piece));
     }
@@ -180,7 +192,9 @@ struct PieceScales : Span {
     // From four bytes, less `zero`, times the f16 in the low half of `unit`.
     INLINE void set_scales(u32 bytes, u32 zero, u32 unit) {
         UNROLL for (int i = 0; i < 2; i++) {
-            scales[i] = pair_multiply(pair_subtract(__byte_perm(bytes, WHOLE, i ? 0x5352 : 0x5150), WHOLE + zero * 0x10001), both_low(unit));
+            scales[i] = pair_multiply(
+                pair_subtract(__byte_perm(bytes, WHOLE, i ? 0x5352 : 0x5150), WHOLE + zero * 0x10001),
+                both_low(unit));
         }
     }
 
@@ -193,7 +207,8 @@ struct PieceScales : Span {
     template <int BEFORE, int TO = 0>
     INLINE uint4 two_bit_codes(int piece) const {
         uint4 bytes = read<uint4, BEFORE, 64>(quarter / 2 * 2 + piece % 2);
-        return each_word([&](int i) { return byte_field<2, TO>(word(bytes, i), quarter % 2 * 4 + piece / 2 * 2); });
+        return each_word(
+            [&](int i) { return byte_field<2, TO>(word(bytes, i), quarter % 2 * 4 + piece / 2 * 2); });
     }
 };
 
@@ -218,14 +233,18 @@ struct Q3_K : PieceScales {
     }
     INLINE void decode(int piece, Piece& out) const {
         uint4 low = two_bit_codes<32>(piece), high = read<uint4, 0, 32>(piece % 2);
-        auto code = [&](int i) { return word(low, i) | byte_field<1, 2>(word(high, i), quarter * 2 + piece / 2); };
+        auto code = [&](int i) {
+            return word(low, i) | byte_field<1, 2>(word(high, i), quarter * 2 + piece / 2);
+        };
         scale_codes(each_word(code), WHOLE, 4, scale(piece), out);
     }
 };
 
 struct Q6_K : PieceScales {
     static constexpr int BYTES = 210;
-    INLINE Q6_K(Span span) : PieceScales{span} { set_scales(read<u32, 192, 16>(quarter) ^ 0x80808080, 128, read<f16, 208, 2>(0)); }
+    INLINE Q6_K(Span span) : PieceScales{span} {
+        set_scales(read<u32, 192, 16>(quarter) ^ 0x80808080, 128, read<f16, 208, 2>(0));
+    }
     INLINE void decode(int piece, Piece& out) const {
         uint4 low = read<uint4, 0, 128>(quarter / 2 * 4 + piece), high = two_bit_codes<128, 4>(piece);
         auto code = [&](int i) { return byte_field<4>(word(low, i), quarter % 2 * 4) | word(high, i); };

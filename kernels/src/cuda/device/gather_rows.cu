@@ -7,7 +7,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) gather_rows(const __gri
         Placed own = job.placed[blockIdx.x * CHOICES + min(lane(), CHOICES - 1u)];
         int entry = job.starts[own.expert] + own.rank;
         UNROLL for (int choice = 0; choice < CHOICES; choice++) {
-            *reinterpret_cast<uint4*>(job.gathered.at<true>(__shfl_sync(ALL_LANES, entry, choice), place)) = values;
+            *reinterpret_cast<uint4*>(job.gathered.at<true>(__shfl_sync(ALL_LANES, entry, choice), place)) =
+                values;
         }
     });
 }

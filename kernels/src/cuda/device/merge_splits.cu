@@ -1,7 +1,8 @@
 // Merges the splits of decode attention, in order. One block for each row and head.
 #include "attention.cuh"
 
-extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2) merge_splits(const __grid_constant__ Attention job) {
+extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2)
+    merge_splits(const __grid_constant__ Attention job) {
     admit_next_kernel();
     int head = blockIdx.x, row = blockIdx.y;
     if (row >= job.step->rows) return;
@@ -14,7 +15,8 @@ extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2) merge_splits(const _
     for (int first = 0; first < splits; first += BATCH) {
         float2 values[BATCH], weights[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) {
-            const float2* partial = reinterpret_cast<const float2*>(job.partial(row, head, min(first + i, splits - 1)));
+            const float2* partial =
+                reinterpret_cast<const float2*>(job.partial(row, head, min(first + i, splits - 1)));
             values[i] = partial[threadIdx.x], weights[i] = partial[HEAD_SIZE / 2];
         }
         UNROLL for (int i = 0; i < BATCH; i++) {

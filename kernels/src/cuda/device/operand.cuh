@@ -63,12 +63,14 @@ INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, St
     auto load = [&](const float* from, float2(&to)[OWN][4]) {
         each_tile([&](int own, int tile) {
             UNROLL for (int i = 0; i < 4; i++) {
-                to[own][i] = *reinterpret_cast<const float2*>(from + tile * TILE_COLUMNS + column_at<PREFILL>(lane() * 8 + 2 * i));
+                to[own][i] = *reinterpret_cast<const float2*>(from + tile * TILE_COLUMNS +
+                                                              column_at<PREFILL>(lane() * 8 + 2 * i));
             }
         });
     };
     load(normed.weight, weights);
-    const float* source = normed.values + u64(normed.gather ? normed.gather[row] : row) * ROW_TILES * TILE_COLUMNS;
+    const float* source =
+        normed.values + u64(normed.gather ? normed.gather[row] : row) * ROW_TILES * TILE_COLUMNS;
     await_inputs();
     load(source, values);
     each_tile([&](int own, int tile) {
@@ -84,7 +86,8 @@ INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, St
     float scale = fmaf(squares, 0, rsqrtf(__fdividef(squares, normed.columns) + normed.epsilon));
     each_tile([&](int own, int tile) {
         store(tile * TILE_COLUMNS + lane() * 8, each_word([&](int i) {
-            return pack(values[own][i].x * scale * weights[own][i].x, values[own][i].y * scale * weights[own][i].y);
-        }));
+                  return pack(values[own][i].x * scale * weights[own][i].x,
+                              values[own][i].y * scale * weights[own][i].y);
+              }));
     });
 }

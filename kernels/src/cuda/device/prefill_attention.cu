@@ -25,7 +25,8 @@ INLINE void await_tile() {
 
 INLINE void score(const Shared& shared, float (&scores)[32]) {
 #if HOPPER
-    u64 queries = slab_descriptor(shared.queries + warp() / 4 * 64 * 8), keys = slab_descriptor(shared.tiles[KEYS]);
+    u64 queries = slab_descriptor(shared.queries + warp() / 4 * 64 * 8),
+        keys = slab_descriptor(shared.tiles[KEYS]);
     pin(scores);
     begin_wgmma();
     UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk += 2) {
@@ -45,7 +46,8 @@ INLINE void gather(const Shared& shared, uint4 (&weights)[4], Flash& flash) {
     begin_wgmma();
     UNROLL for (int key = 0; key < PAGE_TOKENS; key += 16) {
         UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) {
-            wgmma<64, true>(flash.values + slab * 32, weights[key / 16], tile + tile_chunk<PAGE_TOKENS>(key, slab * 8));
+            wgmma<64, true>(flash.values + slab * 32, weights[key / 16],
+                            tile + tile_chunk<PAGE_TOKENS>(key, slab * 8));
         }
     }
     finish_wgmma();
@@ -55,7 +57,8 @@ INLINE void gather(const Shared& shared, uint4 (&weights)[4], Flash& flash) {
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) prefill_attention(const __grid_constant__ Attention job) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    prefill_attention(const __grid_constant__ Attention job) {
     Shared& shared = shared_memory<Shared>();
     // The longest walks start first.
     int kv_head = blockIdx.x, first = (gridDim.y - 1 - blockIdx.y) * QUERIES, count = 0;
@@ -69,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) prefill_attentio
     const int length = sequence.start + (min(first + QUERIES, count) - 1) / GROUP + 1;
     const bool checks = first + QUERIES >= count;
     auto fetch = [&](int start, int kind) {
-        fetch_tile<THREADS>(shared.tiles[kind], job.tile(pages[start / PAGE_TOKENS], kv_head, kind), length - start);
+        fetch_tile<THREADS>(shared.tiles[kind], job.tile(pages[start / PAGE_TOKENS], kv_head, kind),
+                            length - start);
         commit_copies();
     };
     u32 balance = 0;
@@ -82,9 +86,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) prefill_attentio
 
     await_inputs();
     for (int index = threadIdx.x; index < QUERIES * HEAD_SLABS * 8; index += THREADS) {
-        int own = index / (HEAD_SLABS * 8), chunk = index % (HEAD_SLABS * 8), query = min(first + own, count - 1);
+        int own = index / (HEAD_SLABS * 8), chunk = index % (HEAD_SLABS * 8),
+            query = min(first + own, count - 1);
         u64 head = u64(sequence.first_row + query / GROUP) * QUERY_HEADS + kv_head * GROUP + query % GROUP;
-        copy_async(shared.queries + tile_chunk<QUERIES>(own, chunk), job.queries + (head * HEAD_SLABS * 8 + chunk) * 4);
+        copy_async(shared.queries + tile_chunk<QUERIES>(own, chunk),
+                   job.queries + (head * HEAD_SLABS * 8 + chunk) * 4);
     }
     fetch(0, KEYS);
 
@@ -112,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) prefill_attentio
         if (own >= count) continue;
         int row = sequence.first_row + own / GROUP;
         float2 gates[HEAD_SIZE / 8];
-        UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) gates[chunk] = job.gates(row, column + chunk * 8);
+        UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) gates[chunk] =
+            job.gates(row, column + chunk * 8);
         UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) {
             const float* pair = flash.values + chunk * 4 + half * 2;
             job.write<true>(row, column + chunk * 8, {pair[0], pair[1]}, scale, gates[chunk]);

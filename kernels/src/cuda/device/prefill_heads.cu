@@ -13,6 +13,7 @@ extern "C" __global__ void prefill_heads(const __grid_constant__ Attention job) 
         u32* query = job.queries + (u64(row) * QUERY_HEADS + index) * HEAD_SLABS * 32;
         UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) query[slab * 32 + lane()] = head.pairs[slab];
     } else {
-        head.cache(job, page, (index - QUERY_HEADS) % KV_HEADS, (index - QUERY_HEADS) / KV_HEADS, position % PAGE_TOKENS);
+        head.cache(job, page, (index - QUERY_HEADS) % KV_HEADS, (index - QUERY_HEADS) / KV_HEADS,
+                   position % PAGE_TOKENS);
     }
 }

@@ -1,9 +1,9 @@
 // Multiplies many rows by a matrix on tensor cores, decoding the weights in registers on the way.
 //
-// A job is 8 strips by one group of up to ROWS rows, and a block takes every n-th job. Each of 8 warps has one
-// strip, and all share the rows. A ninth fetches both into rings, and runs ahead into the next job. On Hopper
-// the two warpgroups take turns at decoding and multiplying. Every sum runs over the columns in order, so a
-// row's bits do not depend on its group.
+// A job is 8 strips by one group of up to ROWS rows, and a block takes every n-th job. Each of 8 warps has
+// one strip, and all share the rows. A ninth fetches both into rings, and runs ahead into the next job. On
+// Hopper the two warpgroups take turns at decoding and multiplying. Every sum runs over the columns in order,
+// so a row's bits do not depend on its group.
 #include "product.cuh"
 #if HOPPER
 #include "hopper.cuh"
@@ -33,7 +33,9 @@ struct Job {
     int first_strip;
 
     // A warp with no strip of its own repeats the last, to keep step with the others.
-    INLINE u32 stored_strip(int warp) const { return group.expert * segment.strips + min(first_strip + warp, segment.strips - 1); }
+    INLINE u32 stored_strip(int warp) const {
+        return group.expert * segment.strips + min(first_strip + warp, segment.strips - 1);
+    }
 };
 
 // Calls `visit` with each of this block's jobs. Blocks that run together share weights, or an expert's rows.
@@ -43,13 +45,16 @@ INLINE void each_job(const Product& product, Visit visit) {
     const int shares = last.first_share + last.shares, rows = *product.rows;
     const int groups = product.groups ? rows : (rows + product.group_rows - 1) / product.group_rows;
     for (int index = blockIdx.x; index < shares * groups; index += gridDim.x) {
-        int share = product.groups ? index % shares : index / groups, first = index % groups * product.group_rows;
-        Group group = product.groups ? product.groups[index / shares] : Group{0, first, min(rows, first + product.group_rows)};
+        int share = product.groups ? index % shares : index / groups,
+            first = index % groups * product.group_rows;
+        Group group = product.groups ? product.groups[index / shares]
+                                     : Group{0, first, min(rows, first + product.group_rows)};
         with_segment(product, share, [&](auto kind, const Segment& segment) {
             using Format = typename decltype(kind)::Type;
             int first_strip = (share - segment.first_share) * WARPS;
             if constexpr (ROWS > 128) {
-                if (group.end - group.first > 128) return visit(Job<Format, 256>{segment, group, first_strip});
+                if (group.end - group.first > 128)
+                    return visit(Job<Format, 256>{segment, group, first_strip});
             }
             if constexpr (ROWS > 64) {
                 if (group.end - group.first > 64) return visit(Job<Format, 128>{segment, group, first_strip});
@@ -64,9 +69,12 @@ INLINE void supply(const Product& product, Rings rings) {
         using Job = decltype(job);
         constexpr int CHUNKS = TILE_CHUNKS<typename Job::Format>;
         const uint4* tiles = job.segment.tiles + u64(job.stored_strip(lane())) * TILES * CHUNKS;
-        _Pragma("unroll 1") for (int slab = 0; slab < TILES * 4; slab += Job::SLOT_SLABS) {
-            if (slab % 4 == 0) rings.tiles.fill<CHUNKS>(rings.shared.tiles[rings.tiles.slot], tiles + slab / 4 * CHUNKS, WARPS);
-            const uint4* from = reinterpret_cast<const uint4*>(product.input.at<true>(job.group.first, (slab + lane()) * 64));
+        ROLLED for (int slab = 0; slab < TILES * 4; slab += Job::SLOT_SLABS) {
+            if (slab % 4 == 0)
+                rings.tiles.fill<CHUNKS>(rings.shared.tiles[rings.tiles.slot], tiles + slab / 4 * CHUNKS,
+                                         WARPS);
+            const uint4* from =
+                reinterpret_cast<const uint4*>(product.input.at<true>(job.group.first, (slab + lane()) * 64));
             rings.slabs.fill<Job::SIZE * 8>(rings.shared.slabs[rings.slabs.slot], from, Job::SLOT_SLABS);
         }
     });
@@ -118,7 +126,7 @@ INLINE void multiply(const Product& product, Rings rings) {
         using Format = typename Job::Format;
         float sums[Job::SIZE / 2] = {};
         u32 expected = lane() == 0 ? job.segment.sums[job.stored_strip(own)] : 0;
-        _Pragma("unroll 1") for (int tile = 0; tile < TILES; tile++) {
+        ROLLED for (int tile = 0; tile < TILES; tile++) {
             rings.tiles.await_filled();
             const uint4* weights = rings.shared.tiles[rings.tiles.slot] + own * TILE_CHUNKS<Format>;
             Spans<Format> spans(weights);
@@ -127,7 +135,9 @@ INLINE void multiply(const Product& product, Rings rings) {
                 spans.decode(piece, fragments);
                 if (piece == 1) balance += tile_sum<Format>(weights);
                 if (piece % Job::SLOT_SLABS == 0) rings.slabs.await_filled();
-                multiply_slab<Job::SIZE>(rings.shared.slabs[rings.slabs.slot] + piece % Job::SLOT_SLABS * Job::SIZE * 8, fragments, sums);
+                multiply_slab<Job::SIZE>(
+                    rings.shared.slabs[rings.slabs.slot] + piece % Job::SLOT_SLABS * Job::SIZE * 8, fragments,
+                    sums);
                 if ((piece + 1) % Job::SLOT_SLABS == 0) rings.slabs.release<false>();
             }
             rings.tiles.release();
@@ -135,12 +145,14 @@ INLINE void multiply(const Product& product, Rings rings) {
         balance -= expected;
         int strip = job.first_strip + own;
         if (strip >= job.segment.strips) return;
-        write_sums<Job::SIZE>({product, int(job.segment.first_output + strip * STRIP_ROWS + lane() / 4 * 2)}, job.group, sums);
+        write_sums<Job::SIZE>({product, int(job.segment.first_output + strip * STRIP_ROWS + lane() / 4 * 2)},
+                              job.group, sums);
     });
     settle(product.ledger, balance);
 }
 
-extern "C" __global__ void __launch_bounds__(HOPPER ? 384 : 288, 1) prefill_product(const __grid_constant__ Product product) {
+extern "C" __global__ void __launch_bounds__(HOPPER ? 384 : 288, 1)
+    prefill_product(const __grid_constant__ Product product) {
     Shared& shared = shared_memory<Shared>();
     shared.slab_barriers.init(WARPS);
     shared.tile_barriers.init(WARPS);

@@ -8,7 +8,7 @@
 struct Segment {
     const uint4* tiles;
     const u32* sums;  // the checksum of each strip
-    int strips;  // for prefill with experts, of each
+    int strips;       // for prefill with experts, of each
     int first_output;
     int first_share, shares;  // its blocks of the grid for decode; its groups of strips for prefill
 };
@@ -81,14 +81,16 @@ template <typename Format>
 struct Spans {
     Format even, odd;
 
-    INLINE Spans(const uint4* tile) : even(Span{tile, lane() / 4 * 2, lane() % 4}), odd(Span{tile, lane() / 4 * 2 + 1, lane() % 4}) {}
+    INLINE Spans(const uint4* tile)
+        : even(Span{tile, lane() / 4 * 2, lane() % 4}), odd(Span{tile, lane() / 4 * 2 + 1, lane() % 4}) {}
 
     // The left operands of the four matrix instructions that cover one piece of every lane's span.
     INLINE void decode(int piece, uint4 (&fragments)[4]) const {
         Piece upper, lower;
         even.decode(piece, upper);
         odd.decode(piece, lower);
-        UNROLL for (int i = 0; i < 4; i++) fragments[i] = {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]};
+        UNROLL for (int i = 0; i < 4; i++)
+            fragments[i] = {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]};
     }
 };
 

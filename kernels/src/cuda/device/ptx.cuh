@@ -8,6 +8,7 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define INFINITY __int_as_float(0x7f800000)
 
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -145,7 +146,9 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 // Starts a copy of 16 bytes to shared memory, or of zeros unless `real`.
 INLINE void copy_async(void* to, const void* from, bool real = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(real ? 16 : 0)
+                 : "memory");
 }
 
 // A lane copies and sums every 32nd of CHUNKS chunks. Calls `visit` with their distances from its first.
@@ -169,9 +172,15 @@ template <bool TRANSPOSED = false>
 INLINE uint4 load_fragments(const void* row) {
     uint4 r;
     if (TRANSPOSED) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                     : "r"(shared_address(row))
+                     : "memory");
     } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                     : "r"(shared_address(row))
+                     : "memory");
     }
     return r;
 }

@@ -6,19 +6,29 @@ struct Barrier {
     u64 state;
 
     INLINE void init(int arrivals) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                     : "memory");
     }
 
     INLINE void arrive() {
-        asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this)) : "memory");
+        asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(this))
+                     : "memory");
     }
 
     // Waits for the end of a phase, counted from zero. Phase -1 has always ended.
     INLINE void wait(int phase) {
 #if HOPPER
-        asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+        asm volatile(
+            "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::
+                "r"(shared_address(this)),
+            "r"(phase & 1)
+            : "memory");
 #else
-        asm volatile("{.reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done nanosleep.u32 20; @!done bra again;}" ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+        asm volatile(
+            "{.reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done nanosleep.u32 20; @!done bra again;}" ::
+                "r"(shared_address(this)),
+            "r"(phase & 1)
+            : "memory");
 #endif
     }
 };
@@ -67,8 +77,8 @@ struct Ring {
         advance();
     }
 
-    // Once the slot is free, starts to copy `pieces` runs of CHUNKS chunks, each from its own lane's `from`, to
-    // consecutive places. What is read ONCE pushes nothing else out of the L2 cache.
+    // Once the slot is free, starts to copy `pieces` runs of CHUNKS chunks, each from its own lane's `from`,
+    // to consecutive places. What is read ONCE pushes nothing else out of the L2 cache.
     template <int CHUNKS, bool ONCE = false>
     INLINE void fill(uint4* to, const uint4* from, int pieces) {
         barriers.emptied[slot].wait(lap - 1);
@@ -80,16 +90,24 @@ struct Ring {
         } else {
             asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
         }
-        if (lane() == 0) asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(filled), "r"(pieces * CHUNKS * 16) : "memory");
+        if (lane() == 0)
+            asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(filled),
+                         "r"(pieces * CHUNKS * 16)
+                         : "memory");
         __syncwarp();
         if (lane() < pieces) {
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to + lane() * CHUNKS)), "l"(from), "n"(CHUNKS * 16), "r"(filled), "l"(policy) : "memory");
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+                    "r"(shared_address(to + lane() * CHUNKS)),
+                "l"(from), "n"(CHUNKS * 16), "r"(filled), "l"(policy)
+                : "memory");
         }
         __syncwarp();
 #else
         // No cache hint: with one, ptxas 13.0 sometimes makes an illegal instruction of `cp.async`.
         _Pragma("unroll 2") for (int piece = 0; piece < pieces; piece++) {
-            const uint4* run = reinterpret_cast<const uint4*>(__shfl_sync(ALL_LANES, u64(from), piece)) + lane();
+            const uint4* run =
+                reinterpret_cast<const uint4*>(__shfl_sync(ALL_LANES, u64(from), piece)) + lane();
             each_own_chunk<CHUNKS>([&](int at) { copy_async(to + piece * CHUNKS + lane() + at, run + at); });
         }
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled) : "memory");

@@ -7,5 +7,7 @@ extern "C" __global__ void route(const __grid_constant__ Dispatch job) {
     await_inputs();
     if (row >= job.rows) return;
     Choice choice = choose(job.logits + u64(row) * job.logits_pitch);
-    if (lane() < CHOICES) job.placed[row * CHOICES + lane()] = {choice.expert, choice.weight, atomicAdd(job.counts + choice.expert, 1)};
+    if (lane() < CHOICES)
+        job.placed[row * CHOICES + lane()] = {choice.expert, choice.weight,
+                                              atomicAdd(job.counts + choice.expert, 1)};
 }

@@ -16,7 +16,7 @@ INLINE Choice choose(const float* logits) {
     }
     float logit = CHOICES > USED ? logits[SHARED_LOGIT] : 0;
     int expert = EXPERTS;
-    _Pragma("unroll 1") for (int choice = 0; choice < USED; choice++) {
+    ROLLED for (int choice = 0; choice < USED; choice++) {
         u32 best = 0, index = 0;
         UNROLL for (int i = 0; i < OWN; i++) {
             if (orders[i] > best) best = orders[i], index = i * 32 + lane();

@@ -20,7 +20,8 @@ extern "C" __global__ void scan_logits(const __grid_constant__ Sample job) {
         slice.total += fmaf(logit, 0, expf(below));
         if (draw.temperature > 0) {
             slice.tempered_total += expf(below / draw.temperature);
-            slice.luckiest = max(slice.luckiest, ranked(below / draw.temperature + gumbel(draw, token), token));
+            slice.luckiest =
+                max(slice.luckiest, ranked(below / draw.temperature + gumbel(draw, token), token));
         }
     }
     slice.total = across_block(slice.total, Add());

@@ -55,4 +55,6 @@ struct Step {
     }
 };
 
-INLINE int position_of(const Sequence& sequence, int row) { return sequence.start + row - sequence.first_row; }
+INLINE int position_of(const Sequence& sequence, int row) {
+    return sequence.start + row - sequence.first_row;
+}

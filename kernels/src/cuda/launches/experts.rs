@@ -12,7 +12,13 @@ use crate::{ExpertSet, Matrix, Mixture};
 impl Launches<'_> {
     pub(super) fn mixture(&mut self, mixture: &Mixture) {
         let routing = Routing { experts: mixture.count, used: mixture.used, choices: mixture.choices() };
-        self.normed_product(self.all, mixture.residual, mixture.norm, mixture.router, into(self.workspace.experts.logits));
+        self.normed_product(
+            self.all,
+            mixture.residual,
+            mixture.norm,
+            mixture.router,
+            into(self.workspace.experts.logits),
+        );
         match self.all.phase {
             Phase::Decode => self.decode_experts(mixture, routing),
             Phase::Prefill => self.prefill_experts(mixture, routing),
@@ -23,10 +29,20 @@ impl Launches<'_> {
     fn decode_experts(&mut self, mixture: &Mixture, routing: Routing) {
         let (scratch, normed) = (&self.workspace.experts, self.normed(mixture.residual, mixture.norm, 0));
         for (set, hidden) in mixture.sets.iter().zip(scratch.decode_hidden) {
-            self.routed_product(routing, set, set.gate_up, Product { normed, gated: hidden, ..Product::default() });
+            self.routed_product(
+                routing,
+                set,
+                set.gate_up,
+                Product { normed, gated: hidden, ..Product::default() },
+            );
         }
         for (set, hidden) in mixture.sets.iter().zip(scratch.decode_hidden) {
-            self.routed_product(routing, set, set.down, Product { input: hidden, ..into(self.workspace.buffers[mixture.residual.0]) });
+            self.routed_product(
+                routing,
+                set,
+                set.down,
+                Product { input: hidden, ..into(self.workspace.buffers[mixture.residual.0]) },
+            );
         }
     }
 
@@ -52,16 +68,33 @@ impl Launches<'_> {
     }
 
     fn prefill_experts(&mut self, mixture: &Mixture, routing: Routing) {
-        let (scratch, rows, weights, target) = (&self.workspace.experts, self.all.rows, self.weights, self.target);
+        let (scratch, rows, weights, target) =
+            (&self.workspace.experts, self.all.rows, self.weights, self.target);
         // Each product of a set, with its kernel and the most rows that this takes in a group.
         let products = |set: &ExpertSet| {
             [set.gate_up, set.down].map(|matrix| &weights.matrices[matrix.0]).into_iter().flat_map(|matrix| {
-                let kernel = |segments, ending| target.prefill_product(&formats(segments), matrix.tiles, ending);
-                let kernels: Vec<_> = matrix.sweeps.iter().map(|sweep| (matrix, sweep, kernel(&sweep.segments, sweep.ending.unwrap_or(Ending::Store)))).collect();
+                let kernel =
+                    |segments, ending| target.prefill_product(&formats(segments), matrix.tiles, ending);
+                let kernels: Vec<_> = matrix
+                    .sweeps
+                    .iter()
+                    .map(|sweep| {
+                        (matrix, sweep, kernel(&sweep.segments, sweep.ending.unwrap_or(Ending::Store)))
+                    })
+                    .collect();
                 kernels
             })
         };
-        let group_rows = |index: usize| mixture.sets.get(index).into_iter().flat_map(products).map(|(.., (_, rows))| rows as u32).min().unwrap_or(1);
+        let group_rows = |index: usize| {
+            mixture
+                .sets
+                .get(index)
+                .into_iter()
+                .flat_map(products)
+                .map(|(.., (_, rows))| rows as u32)
+                .min()
+                .unwrap_or(1)
+        };
         let dispatch = Dispatch {
             normed: self.normed(mixture.residual, mixture.norm, 0),
             logits: scratch.logits.values,
@@ -72,24 +105,42 @@ impl Launches<'_> {
             group_rows: [0, 1].map(group_rows),
             ..scratch.dispatch
         };
-        let [route, group, gather, combine] = tiling::dispatch(routing, weights.matrices[mixture.router.0].tiles);
+        let [route, group, gather, combine] =
+            tiling::dispatch(routing, weights.matrices[mixture.router.0].tiles);
         let route_blocks = rows.div_ceil(route.threads / 32);
         self.push(route, [route_blocks, 1, 1], dispatch);
         self.push(group, [1, 1, 1], dispatch);
         self.push(gather, [rows, 1, 1], dispatch);
         for (index, set) in mixture.sets.iter().enumerate() {
-            let groups = dispatch.groups + (index * dispatch.most_groups as usize * size_of::<Group>()) as Address;
+            let groups =
+                dispatch.groups + (index * dispatch.most_groups as usize * size_of::<Group>()) as Address;
             for (matrix, sweep, (kernel, _)) in products(set) {
                 let product = match sweep.ending {
-                    Some(_) => Product { input: dispatch.gathered, gated: scratch.prefill_hidden, ..Product::default() },
+                    Some(_) => Product {
+                        input: dispatch.gathered,
+                        gated: scratch.prefill_hidden,
+                        ..Product::default()
+                    },
                     None => Product {
                         input: scratch.prefill_hidden,
                         buffer: dispatch.results,
                         ..into(self.workspace.buffers[mixture.residual.0])
                     },
                 };
-                let product = Product { rows: dispatch.group_counts + 4 * index as Address, groups, group_rows: dispatch.group_rows[index], ..product };
-                self.push_product(kernel, [target.processors, 1, 1], matrix, &sweep.segments, &prefill_shares(&sweep.segments), product);
+                let product = Product {
+                    rows: dispatch.group_counts + 4 * index as Address,
+                    groups,
+                    group_rows: dispatch.group_rows[index],
+                    ..product
+                };
+                self.push_product(
+                    kernel,
+                    [target.processors, 1, 1],
+                    matrix,
+                    &sweep.segments,
+                    &prefill_shares(&sweep.segments),
+                    product,
+                );
             }
         }
         self.push(combine, [rows, 1, 1], dispatch);

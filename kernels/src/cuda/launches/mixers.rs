@@ -12,13 +12,18 @@ impl Launches<'_> {
     pub(super) fn turns(&mut self) {
         let (&Workspace { step, frequencies, turns, .. }, rope) = (self.workspace, &self.program.rope);
         let pairs = rope.frequencies.len();
-        let argument = arguments::Turns { step, frequencies, turns, pairs: pairs as u32, magnitude: rope.magnitude };
+        let argument =
+            arguments::Turns { step, frequencies, turns, pairs: pairs as u32, magnitude: rope.magnitude };
         self.push(Kernel::new("turns", pairs.next_multiple_of(32)), [self.all.rows, 1, 1], argument);
     }
 
     pub(super) fn attend(&mut self, attend: &Attend, cache: &Kept) {
         let (workspace, heads, rows) = (self.workspace, attend.heads, self.all.rows);
-        let norm = |index: usize| attend.norms.map_or((0, 0.0), |norms| (self.weights.vectors[norms[index].weight.0], norms[index].epsilon));
+        let norm = |index: usize| {
+            attend
+                .norms
+                .map_or((0, 0.0), |norms| (self.weights.vectors[norms[index].weight.0], norms[index].epsilon))
+        };
         let ((query_norm, query_epsilon), (key_norm, key_epsilon)) = (norm(0), norm(1));
         let qkv = workspace.buffers[attend.qkv.0];
         let argument = arguments::Attention {
@@ -38,13 +43,19 @@ impl Launches<'_> {
             key_epsilon,
             unused: 0,
         };
-        let kernels = self.target.attention(heads, self.program.rope.frequencies.len(), attend.scale, attend.gated);
+        let kernels =
+            self.target.attention(heads, self.program.rope.frequencies.len(), attend.scale, attend.gated);
         if self.all.phase == Phase::Decode {
             self.push(kernels.decode, [heads.kv, kernels.splits, rows], argument);
             self.push(kernels.merge, [heads.queries, rows, 1], argument);
         } else {
             let head_groups = (heads.queries + 2 * heads.kv).div_ceil(kernels.prefill_heads.threads / 32);
-            let blocks = self.shape.lengths.iter().map(|rows| (rows * heads.group()).div_ceil(kernels.block_queries)).sum();
+            let blocks = self
+                .shape
+                .lengths
+                .iter()
+                .map(|rows| (rows * heads.group()).div_ceil(kernels.block_queries))
+                .sum();
             self.push(kernels.prefill_heads, [rows, head_groups, 1], argument);
             self.push(kernels.prefill, [heads.kv, blocks, 1], argument);
         }
@@ -74,7 +85,11 @@ impl Launches<'_> {
             return self.push(decode, [heads.value_heads, lengths.len(), 1], argument);
         }
         let tile_groups = heads.value_heads.div_ceil(2 * outputs.threads / 32);
-        self.push(chunks, [lengths.iter().map(|rows| rows.div_ceil(DELTA_CHUNK)).sum(), heads.key_heads, 1], argument);
+        self.push(
+            chunks,
+            [lengths.iter().map(|rows| rows.div_ceil(DELTA_CHUNK)).sum(), heads.key_heads, 1],
+            argument,
+        );
         self.push(scan, [2 * heads.value_heads, lengths.len(), 1], argument);
         self.push(outputs, [self.all.rows, tile_groups, 1], argument);
     }

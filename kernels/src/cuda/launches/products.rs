@@ -42,7 +42,10 @@ fn decode_shares(segments: &[(Format, Segment)], blocks: usize) -> Vec<usize> {
     for _ in shares.len()..blocks {
         let strips = |index: usize| segments[index].1.strips as usize;
         let work = |&index: &usize| strips(index).div_ceil(shares[index]) * tile_bytes(segments[index].0);
-        let Some(busiest) = (0..shares.len()).filter(|&index| shares[index] < strips(index)).max_by_key(work) else { break };
+        let Some(busiest) = (0..shares.len()).filter(|&index| shares[index] < strips(index)).max_by_key(work)
+        else {
+            break;
+        };
         shares[busiest] += 1;
     }
     // Blocks that would end early only take bandwidth from those that end last.
@@ -56,17 +59,35 @@ fn decode_shares(segments: &[(Format, Segment)], blocks: usize) -> Vec<usize> {
 impl Launches<'_> {
     pub(super) fn normed(&self, input: Buffer, norm: Norm, gather: Address) -> Normed {
         let Rows { values, width, .. } = self.workspace.buffers[input.0];
-        Normed { values, weight: self.weights.vectors[norm.weight.0], gather, epsilon: norm.epsilon, columns: width as u32 }
+        Normed {
+            values,
+            weight: self.weights.vectors[norm.weight.0],
+            gather,
+            epsilon: norm.epsilon,
+            columns: width as u32,
+        }
     }
 
-    pub(super) fn normed_product(&mut self, extent: Extent, input: Buffer, norm: Norm, matrix: Matrix, mut product: Product) {
+    pub(super) fn normed_product(
+        &mut self,
+        extent: Extent,
+        input: Buffer,
+        norm: Norm,
+        matrix: Matrix,
+        mut product: Product,
+    ) {
         let normed = self.normed(input, norm, extent.gather);
         if extent.phase == Phase::Decode && extent.rows == 1 {
             product.normed = normed;
         } else {
-            product.input = self.workspace.normed[input.0].expect("it is an operation's input").of(extent.phase);
+            product.input =
+                self.workspace.normed[input.0].expect("it is an operation's input").of(extent.phase);
             let argument = Normalize { normed, output: product.input, rows: extent.count };
-            self.push(tiling::normalize(extent.phase, self.weights.matrices[matrix.0].tiles), [extent.rows, 1, 1], argument);
+            self.push(
+                tiling::normalize(extent.phase, self.weights.matrices[matrix.0].tiles),
+                [extent.rows, 1, 1],
+                argument,
+            );
         }
         self.product(extent, matrix, Ending::Store, product);
     }
@@ -77,24 +98,46 @@ impl Launches<'_> {
         for sweep in &matrix.sweeps {
             let ending = sweep.ending.unwrap_or(ending);
             if extent.phase == Phase::Decode {
-                let input = Input { rows: DECODE_SIZES[decode_size(extent.rows)], norms: product.normed.values != 0, routed: None };
+                let input = Input {
+                    rows: DECODE_SIZES[decode_size(extent.rows)],
+                    norms: product.normed.values != 0,
+                    routed: None,
+                };
                 self.decode_product(matrix, &sweep.segments, matrix.tiles, ending, input, product);
                 continue;
             }
             // A few rows of floats would shrink the rings for all the others.
             for segments in sweep.segments.chunk_by(|a, b| (a.0 == Format::F16) == (b.0 == Format::F16)) {
-                let (kernel, most_rows) = self.target.prefill_product(&formats(segments), matrix.tiles, ending);
+                let (kernel, most_rows) =
+                    self.target.prefill_product(&formats(segments), matrix.tiles, ending);
                 let shares = prefill_shares(segments);
-                let (group_rows, blocks) = self.target.prefill_groups(shares.iter().sum(), extent.rows, most_rows);
-                self.push_product(kernel, [blocks, 1, 1], matrix, segments, &shares, Product { group_rows: group_rows as u32, ..product });
+                let (group_rows, blocks) =
+                    self.target.prefill_groups(shares.iter().sum(), extent.rows, most_rows);
+                self.push_product(
+                    kernel,
+                    [blocks, 1, 1],
+                    matrix,
+                    segments,
+                    &shares,
+                    Product { group_rows: group_rows as u32, ..product },
+                );
             }
         }
     }
 
-    pub(super) fn decode_product(&mut self, matrix: &DeviceMatrix, segments: &[(Format, Segment)], tiles: usize, ending: Ending, input: Input, product: Product) {
+    pub(super) fn decode_product(
+        &mut self,
+        matrix: &DeviceMatrix,
+        segments: &[(Format, Segment)],
+        tiles: usize,
+        ending: Ending,
+        input: Input,
+        product: Product,
+    ) {
         let (seat, processors) = (self.seat, self.target.processors);
         let kernel = self.target.decode_product(&formats(segments), tiles, ending, input, seat);
-        let (shares, rows) = (decode_shares(segments, processors), if input.routed.is_some() { self.all.rows } else { 1 });
+        let (shares, rows) =
+            (decode_shares(segments, processors), if input.routed.is_some() { self.all.rows } else { 1 });
         let blocks = if seat == Seat::Wide { processors.max(segments.len()) } else { shares.iter().sum() };
         self.push_product(kernel, [blocks, rows, 1], matrix, segments, &shares, product);
         if seat == Seat::Wide && self.target.dependent_launch {
@@ -102,7 +145,15 @@ impl Launches<'_> {
         }
     }
 
-    pub(super) fn push_product(&mut self, kernel: Kernel, grid: [usize; 3], matrix: &DeviceMatrix, segments: &[(Format, Segment)], shares: &[usize], product: Product) {
+    pub(super) fn push_product(
+        &mut self,
+        kernel: Kernel,
+        grid: [usize; 3],
+        matrix: &DeviceMatrix,
+        segments: &[(Format, Segment)],
+        shares: &[usize],
+        product: Product,
+    ) {
         let (ledger, launch) = (self.ledger(matrix.entry), self.list.len() as u32 + 2);
         let mut product = Product { ledger, launch, batons: self.workspace.batons, ..product };
         for (index, (_, segment)) in segments.iter().enumerate() {
