@@ -23,12 +23,9 @@ const AHEAD: usize = 192;
 pub fn multiply<S: Simd>(simd: S, format: Format, panel: &[Line], tile: &Tile, sums: &mut Sums) -> u32 {
     on_format!(format, F,
     float => enter!(simd, floats::<S, F>(simd, panel, tile, sums)),
-    quantized => {
-        if F::SHORT && let Some(terms) = tile.refined_row() {
-            enter!(simd, quantized_row::<S, F>(simd, panel, terms, &mut sums[0]))
-        } else {
-            enter!(simd, quantized::<S, F>(simd, panel, tile, sums))
-        }
+    quantized => match tile.refined_row() {
+        Some(terms) => enter!(simd, quantized_row::<S, F>(simd, panel, terms, &mut sums[0])),
+        None => enter!(simd, quantized::<S, F>(simd, panel, tile, sums)),
     })
 }
 
@@ -122,8 +119,7 @@ fn add_terms<'a, S: Simd, F: Quantized, const COUNT: usize>(
     rest
 }
 
-/// The arithmetic of [`quantized`] for a lone row with two terms in every group. Unpacking is most of the work
-/// here, so a block's groups are unrolled to make their shifts constant, and the sums stay in registers.
+/// The arithmetic of [`quantized`] for a lone row with two terms in every group. Its sums stay in registers.
 #[inline(always)]
 fn quantized_row<S: Simd, F: Quantized>(
     simd: S,
@@ -134,19 +130,11 @@ fn quantized_row<S: Simd, F: Quantized>(
     let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
     for (block, terms) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups)) {
-        macro_rules! unrolled {
-            ($($group:literal)*) => {$(
-                if const { $group < F::FORMAT.block_values() / GROUP } {
-                    let weights = unpack::<S, F>(simd, block, $group, &mut checksum);
-                    add_term::<S, F>(simd, &weights, &terms[$group][0], &mut sums);
-                    add_term::<S, F>(simd, &weights, &terms[$group][1], &mut sums);
-                    // Left alone, the compiler mingles the groups, spills, and bunches the prefetches.
-                    (sums, checksum) = std::hint::black_box((sums, checksum));
-                }
-            )*};
+        for (group, [first, second]) in terms.iter().enumerate() {
+            let weights = unpack::<S, F>(simd, block, group, &mut checksum);
+            add_term::<S, F>(simd, &weights, first, &mut sums);
+            add_term::<S, F>(simd, &weights, second, &mut sums);
         }
-        const { assert!(F::FORMAT.block_values() <= 8 * GROUP) };
-        unrolled!(0 1 2 3 4 5 6 7);
     }
     *output = [simd.float_lanes(sums[0]), simd.float_lanes(sums[1])];
     simd.sum_words(checksum)

@@ -126,7 +126,6 @@ impl<B: Book> Quantized for B {
     const CODE_BITS: usize = B::MAGNITUDES[0].ilog2() as usize + 2;
     const ZERO: u32 = 1 << (Self::CODE_BITS - 1);
     const SCALES: usize = B::PARTS;
-    const SHORT: bool = false;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {

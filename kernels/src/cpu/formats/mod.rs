@@ -51,8 +51,6 @@ pub trait Quantized: Layout {
     const MINIMUMS: bool = false;
     /// How many scales a group has: one, or one for each 16 values.
     const SCALES: usize = 1;
-    /// Whether a block's routine is short enough to be unrolled.
-    const SHORT: bool = true;
 
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S>;
 

@@ -2,6 +2,21 @@
 
 use super::{Block, Codes, Quantized, Simd};
 
+/// Takes a word for each quad, whose bytes have a bit for each group. Gives a word for each group, whose bytes
+/// have a bit for each quad, so that a group's top bits are one load.
+#[inline(always)]
+fn group_top_bits(bytes: &mut [u8]) {
+    let mut words: [u32; 8] = bytemuck::pod_read_unaligned(bytes);
+    for (distance, lower) in [(1, 0x5555_5555), (2, 0x3333_3333), (4, 0x0f0f_0f0f)] {
+        for first in (0..words.len()).filter(|first| first & distance == 0) {
+            let different = (words[first] >> distance ^ words[first + distance]) & lower;
+            words[first] ^= different << distance;
+            words[first + distance] ^= different;
+        }
+    }
+    bytes.copy_from_slice(bytemuck::bytes_of(&words));
+}
+
 layout!(Q2_K, 80..84);
 
 impl Quantized for Q2_K {
@@ -25,7 +40,14 @@ impl Quantized for Q2_K {
     }
 }
 
-layout!(Q3_K, 108..110);
+layout!(
+    Q3_K,
+    108..110,
+    #[inline(always)]
+    fn recode(block: &mut [u8]) {
+        group_top_bits(&mut block[..32]);
+    }
+);
 
 impl Quantized for Q3_K {
     const CODE_BITS: usize = 3;
@@ -35,7 +57,7 @@ impl Quantized for Q3_K {
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
         quads!(block, |quad| {
-            block.fields(8 + group / 4 * 8 + quad, group % 4 * 2, 2, 0) | block.fields(quad, group, 1, 0) << 2
+            block.fields(8 + group / 4 * 8 + quad, group % 4 * 2, 2, 0) | block.fields(group, quad, 1, 2)
         })
     }
 
@@ -82,7 +104,14 @@ impl Quantized for Q4_K {
     }
 }
 
-layout!(Q5_K, 0..4);
+layout!(
+    Q5_K,
+    0..4,
+    #[inline(always)]
+    fn recode(block: &mut [u8]) {
+        group_top_bits(&mut block[16..48]);
+    }
+);
 
 impl Quantized for Q5_K {
     const CODE_BITS: usize = 5;
@@ -90,8 +119,9 @@ impl Quantized for Q5_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
-        quads!(block, |quad| block.fields(11 + group / 2 * 8 + quad, group % 2 * 4, 4, 0)
-            | block.fields(3 + quad, group, 1, 0) << 4)
+        quads!(block, |quad| {
+            block.fields(11 + group / 2 * 8 + quad, group % 2 * 4, 4, 0) | block.fields(3 + group, quad, 1, 4)
+        })
     }
 
     #[inline(always)]

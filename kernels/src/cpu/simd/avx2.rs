@@ -196,7 +196,10 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn shuffle(self, table: &[u8; 16], indices: Words) -> Words {
-        Words(both!(|i| _mm256_shuffle_epi8(bytemuck::cast([*table; 2]), indices.0[i])))
+        Words(both!(|i| _mm256_shuffle_epi8(
+            _mm256_broadcastsi128_si256(bytemuck::cast(*table)),
+            indices.0[i]
+        )))
     }
 
     #[inline(always)]
