@@ -92,8 +92,8 @@ fn c_texts<'a>(texts: impl Iterator<Item = &'a str>) -> (Vec<CString>, Vec<*cons
 
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
-        // SAFETY: these names are NVIDIA's library, which is safe to initialise.
         static NVRTC: LazyLock<Option<Nvrtc>> = LazyLock::new(|| {
+            // SAFETY: these names are NVIDIA's library, which is safe to initialise.
             LIBRARIES.iter().find_map(|&name| unsafe { Library::new(name) }.ok().map(Nvrtc))
         });
         NVRTC.as_ref().ok_or_else(|| {
