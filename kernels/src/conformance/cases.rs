@@ -164,6 +164,8 @@ pub fn samples_like_the_reference(subject: &Subject) {
         Sampling { top_k: 3, temperature: 9.0, logprobs: Some(0), ..plain },
         Sampling { top_k: 400, temperature: 9.0, ..plain },
         Sampling { top_p: 0.6, temperature: 1.5, ..plain },
+        Sampling { top_p: 0.05, temperature: 30.0, ..plain },
+        Sampling { top_p: 0.9, min_p: 0.01, ..plain },
         Sampling { min_p: 0.2, temperature: 2.0, ..plain },
         Sampling { top_k: 40, top_p: 0.7, min_p: 0.05, temperature: 3.0, ..plain },
     ];
@@ -181,7 +183,7 @@ pub fn samples_like_the_reference(subject: &Subject) {
             let spans: Vec<_> = (0..count)
                 .map(|slot| {
                     let sampling =
-                        Sampling { seed: (round * 16 + slot) as u64, ..settings[(round + slot) % 8] };
+                        Sampling { seed: (round * 16 + slot) as u64, ..settings[(round + slot) % settings.len()] };
                     Span { sampling: (slot != 1).then_some(sampling), ..span(slot as u32, 0..length) }
                 })
                 .collect();

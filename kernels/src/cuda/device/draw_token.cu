@@ -1,65 +1,78 @@
 // The second half of sampling. One block for each draw.
 //
-// With no filter, the slices already hold the answer. Otherwise they give a floor under the threshold; the
-// logits above it are collected, and the threshold is found among those by bisection. Masses are summed as
-// integers, so the order in which candidates were collected does not matter.
+// With no filter, the slices already hold the answer. Otherwise a few candidates around the threshold are
+// collected, and it is found among those by bisection. Masses are summed as integers, so the order in which
+// they were collected does not matter.
 #include "sampling.cuh"
 
-// The tokens whose logits reach a floor.
+constexpr int THREADS = 512;
+
+// Calls `visit` with each of the draw's logits and its token.
+template <typename Visit>
+INLINE void each_logit(const Sample& job, Visit visit) {
+    const float4* logits = reinterpret_cast<const float4*>(job.logits + u64(blockIdx.x) * job.pitch);
+    constexpr int BATCH = 8;
+    for (int first = threadIdx.x; first * 4 < job.vocab; first += BATCH * THREADS) {
+        float4 batch[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) batch[i] = logits[min(first + i * THREADS, job.pitch / 4 - 1)];
+        UNROLL for (int i = 0; i < 4 * BATCH; i++) {
+            int token = (first + i / 4 * THREADS) * 4 + i % 4;
+            if (token < job.vocab) visit((&batch[i / 4].x)[i % 4], token);
+        }
+    }
+}
+
+// The largest number from `low` to `high` that `holds` for, or else `low`.
+template <typename Holds>
+INLINE u32 bisect(u32 low, u32 high, Holds holds) {
+    while (low < high) {
+        u32 middle = low + (high - low + 1) / 2;
+        if (holds(middle)) {
+            low = middle;
+        } else {
+            high = middle - 1;
+        }
+    }
+    return low;
+}
+
 struct Candidates {
     u64* list;
     int count;
 
-    INLINE Candidates(const Sample& job, float floor) : list(job.candidates + u64(blockIdx.x) * job.pitch) {
+    template <typename Wanted>
+    INLINE Candidates(const Sample& job, Wanted wanted) : list(job.candidates + u64(blockIdx.x) * job.pitch) {
         __shared__ int collected;
         __syncthreads();
         if (threadIdx.x == 0) collected = 0;
         __syncthreads();
-        const float4* logits = reinterpret_cast<const float4*>(job.logits + u64(blockIdx.x) * job.pitch);
-        constexpr int BATCH = 8;
-        for (int first = threadIdx.x; first * 4 < job.vocab; first += BATCH * blockDim.x) {
-            float4 batch[BATCH];
-            UNROLL for (int i = 0; i < BATCH; i++) batch[i] =
-                logits[min(first + i * blockDim.x, job.pitch / 4 - 1)];
-            UNROLL for (int i = 0; i < 4 * BATCH; i++) {
-                int token = (first + i / 4 * blockDim.x) * 4 + i % 4;
-                float logit = (&batch[i / 4].x)[i % 4];
-                if (logit >= floor && token < job.vocab)
-                    list[atomicAdd(&collected, 1)] = ranked(logit, token);
-            }
-        }
+        each_logit(job, [&](float logit, int token) {
+            if (wanted(logit)) list[atomicAdd(&collected, 1)] = ranked(logit, token);
+        });
         __syncthreads();
         count = collected;
     }
 
     template <typename Combine, typename Map>
-    INLINE u64 fold(Combine combine, Map map) const {
-        u64 result = 0;
-        _Pragma("unroll 4") for (int index = threadIdx.x; index < count; index += blockDim.x) {
-            result = combine(result, u64(map(list[index])));
-        }
+    INLINE auto fold(Combine combine, Map map) const {
+        decltype(map(0)) result = 0;
+        for (int index = threadIdx.x; index < count; index += THREADS)
+            result = combine(result, map(list[index]));
         return across_block(result, combine);
     }
 
     template <typename Weigh>
-    INLINE u64 mass_from(u32 order, Weigh weigh) const {
-        return fold(Add(),
-                    [&](u64 candidate) { return candidate >> 32 >= order ? weigh(value_of(candidate)) : 0; });
+    INLINE u32 mass_from(u32 order, Weigh weigh) const {
+        return fold(
+            Add(), [&](u64 candidate) { return candidate >> 32 >= order ? weigh(value_of(candidate)) : 0u; });
     }
 
-    // The highest threshold from `low` to `high` at which the candidates that reach it weigh `needed`.
+    // The highest logit among them such that those which reach it weigh `needed`, or else the lowest.
     template <typename Weigh>
-    INLINE float threshold(float low, float high, u64 needed, Weigh weigh) const {
-        u32 reached = order_of(low), limit = order_of(high);
-        while (reached < limit) {
-            u32 middle = reached + (limit - reached + 1) / 2;
-            if (mass_from(middle, weigh) >= needed) {
-                reached = middle;
-            } else {
-                limit = middle - 1;
-            }
-        }
-        return value_at(reached);
+    INLINE float threshold(u32 needed, Weigh weigh) const {
+        u32 low = ~fold(Max(), [](u64 candidate) { return ~u32(candidate >> 32); });
+        u32 high = fold(Max(), [](u64 candidate) { return u32(candidate >> 32); });
+        return value_at(bisect(low, high, [&](u32 order) { return mass_from(order, weigh) >= needed; }));
     }
 };
 
@@ -71,29 +84,73 @@ INLINE float floor_for(const Slice* slices, u64 own, u32 count) {
     return found ? value_of(found) : -INFINITY;
 }
 
-INLINE u32 draw_filtered(const Sample& job, const Draw& draw, float floor, float most, float tempered_total) {
-    constexpr float ONE = 0x1p32f;
-    auto weigh = [&](float logit) { return u64(__expf(__fdividef(logit - most, draw.temperature)) * ONE); };
-    float least = draw.min_p > 0 ? most + draw.temperature * logf(draw.min_p) : -INFINITY;
-    if (draw.top_k == 0) {
-        float light = most + draw.temperature * fminf(0, logf(tempered_total * (1 - draw.top_p) / job.vocab));
-        floor = fmaxf(least, light);
-    }
-    Candidates candidates(job, floor);
-    if (draw.top_k > 0) floor = candidates.threshold(floor, most, draw.top_k, [](float) { return u64(1); });
-    if (draw.top_p < 1) {
-        float total = draw.top_k > 0 ? candidates.mass_from(order_of(floor), weigh) : tempered_total * ONE;
-        floor = candidates.threshold(floor, most, total * draw.top_p, weigh);
-    }
-    floor = fmaxf(floor, least);
-    return token_of(candidates.fold(Max(), [&](u64 candidate) {
-        float logit = value_of(candidate);
-        u32 token = token_of(candidate);
-        return logit >= floor ? ranked((logit - most) / draw.temperature + gumbel(draw, token), token) : 0;
-    }));
-}
+struct Filter {
+    const Sample& job;
+    const Draw& draw;
+    float most;
+    float unit;  // the mass of the likeliest token, if all together have 2^31
 
-extern "C" __global__ void __launch_bounds__(512, 1) draw_token(const __grid_constant__ Sample job) {
+    INLINE float distance(float logit) const {
+        return logit == most ? 0 : __fdividef(most - logit, draw.temperature);
+    }
+    INLINE u32 mass(float logit) const { return __float2uint_rn(__expf(-distance(logit)) * unit); }
+    INLINE u32 needed(u32 total) const { return max(1u, u32(total * draw.top_p)); }
+    INLINE float least() const {
+        return draw.min_p > 0 ? most + draw.temperature * logf(draw.min_p) : -INFINITY;
+    }
+
+    INLINE u32 draw_among(const Candidates& candidates, float threshold) const {
+        return token_of(candidates.fold(Max(), [&](u64 candidate) {
+            float logit = value_of(candidate);
+            u32 token = token_of(candidate);
+            return logit >= threshold ? ranked((logit - most) / draw.temperature + gumbel(draw, token), token)
+                                      : 0;
+        }));
+    }
+
+    // For a draw with `top_k`, given a logit that at least so many tokens reach.
+    INLINE u32 draw_from_top(float floor) const {
+        Candidates candidates(job, [&](float logit) { return logit >= floor; });
+        float threshold = candidates.threshold(draw.top_k, [](float) { return 1u; });
+        if (draw.top_p < 1) {
+            auto weigh = [&](float logit) { return mass(logit); };
+            threshold = candidates.threshold(needed(candidates.mass_from(order_of(threshold), weigh)), weigh);
+        }
+        return draw_among(candidates, fmaxf(threshold, least()));
+    }
+
+    // The threshold of `top_p` over all tokens. A histogram narrows it down to one bin.
+    INLINE float nucleus() const {
+        constexpr int OWN = 4, BINS = OWN * THREADS;
+        __shared__ u32 masses[BINS];
+        auto bin_of = [&](float logit) { return BINS - 1 - u32(fminf(distance(logit) * 64, BINS - 1)); };
+        UNROLL for (int i = 0; i < OWN; i++) masses[i * THREADS + threadIdx.x] = 0;
+        __syncthreads();
+        each_logit(job, [&](float logit, int) {
+            if (u32 own = mass(logit)) atomicAdd(masses + bin_of(logit), own);
+        });
+        __syncthreads();
+        auto mass_from = [&](u32 first) {
+            u32 sum = 0;
+            UNROLL for (u32 i = 0, bin = threadIdx.x; i < OWN; i++, bin += THREADS) sum +=
+                bin >= first ? masses[bin] : 0;
+            return across_block(sum, Add());
+        };
+        u32 total = mass_from(0), wanted = min(total, needed(total));
+        u32 bin = bisect(0, BINS - 1, [&](u32 first) { return mass_from(first) >= wanted; });
+        Candidates candidates(job, [&](float logit) { return bin_of(logit) == bin; });
+        return candidates.threshold(wanted - mass_from(bin + 1), [&](float logit) { return mass(logit); });
+    }
+
+    // For a draw without `top_k`, given the token that would win with no filter.
+    INLINE u32 draw_from_all(u32 unfiltered) const {
+        float threshold = fmaxf(draw.top_p < 1 ? nucleus() : -INFINITY, least());
+        if (job.logits[u64(blockIdx.x) * job.pitch + unfiltered] >= threshold) return unfiltered;
+        return draw_among(Candidates(job, [&](float logit) { return logit >= threshold; }), threshold);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) draw_token(const __grid_constant__ Sample job) {
     await_inputs();
     if (blockIdx.x >= job.step->draw_count) return;
     const Draw draw = job.step->draws[blockIdx.x];
@@ -109,13 +166,13 @@ extern "C" __global__ void __launch_bounds__(512, 1) draw_token(const __grid_con
     u32 token = finite ? token_of(likeliest) : 0;
     if (finite && draw.temperature > 0) {
         below /= draw.temperature;
+        u64 luckiest = ranked(below + value_of(own.luckiest), token_of(own.luckiest));
+        token = token_of(across_block(filled ? luckiest : 0, Max()));
         if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0) {
             float tempered_total = across_block(filled ? own.tempered_total * expf(below) : 0, Add());
-            token =
-                draw_filtered(job, draw, floor_for(slices, own.likeliest, draw.top_k), most, tempered_total);
-        } else {
-            u64 luckiest = ranked(below + value_of(own.luckiest), token_of(own.luckiest));
-            token = token_of(across_block(filled ? luckiest : 0, Max()));
+            Filter filter{job, draw, most, 0x1p31f / tempered_total};
+            token = draw.top_k > 0 ? filter.draw_from_top(floor_for(slices, own.likeliest, draw.top_k))
+                                   : filter.draw_from_all(token);
         }
     }
     if (threadIdx.x == 0) job.last_sampled[draw.slot] = drawn.token = token, drawn.finite = finite;
@@ -123,15 +180,18 @@ extern "C" __global__ void __launch_bounds__(512, 1) draw_token(const __grid_con
 
     auto logprob = [&](float logit) { return logit - most - logf(total); };
     u32 logits_sum = across_block(own.logits_sum, Add());
-    if (threadIdx.x == 0)
-        drawn.logits_sum = logits_sum,
+    if (threadIdx.x == 0) {
+        drawn.logits_sum = logits_sum;
         drawn.logprob = logprob(job.logits[u64(blockIdx.x) * job.pitch + token]);
+    }
     if (draw.logprobs == 0) return;
-    Candidates candidates(job, floor_for(slices, own.likeliest, draw.logprobs));
+    float floor = floor_for(slices, own.likeliest, draw.logprobs);
+    Candidates candidates(job, [&](float logit) { return logit >= floor; });
     u64 last = ~0ull;
     for (int rank = 0; rank < draw.logprobs; rank++) {
         last = candidates.fold(Max(), [&](u64 candidate) { return candidate < last ? candidate : 0; });
-        if (threadIdx.x == 0)
-            drawn.top_tokens[rank] = token_of(last), drawn.top_logprobs[rank] = logprob(value_of(last));
+        if (threadIdx.x != 0) continue;
+        drawn.top_tokens[rank] = token_of(last);
+        drawn.top_logprobs[rank] = logprob(value_of(last));
     }
 }
