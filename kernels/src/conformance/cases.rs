@@ -182,8 +182,10 @@ pub fn samples_like_the_reference(subject: &Subject) {
             let (phase, length) = if round % 2 == 0 { (Decode, 1) } else { (Prefill, 3) };
             let spans: Vec<_> = (0..count)
                 .map(|slot| {
-                    let sampling =
-                        Sampling { seed: (round * 16 + slot) as u64, ..settings[(round + slot) % settings.len()] };
+                    let sampling = Sampling {
+                        seed: (round * 16 + slot) as u64,
+                        ..settings[(round + slot) % settings.len()]
+                    };
                     Span { sampling: (slot != 1).then_some(sampling), ..span(slot as u32, 0..length) }
                 })
                 .collect();

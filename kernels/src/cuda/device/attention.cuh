@@ -101,8 +101,9 @@ struct Head {
         }
         float epsilon = query ? job.query_epsilon : job.key_epsilon;
         float scale = norm ? rsqrtf(fmaf(across_lanes(squares, Add()), 1.0f / HEAD_SIZE, epsilon)) : 1;
-        UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) pairs[slab] =
-            pack(values[slab].x * scale, values[slab].y * scale);
+        UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) {
+            pairs[slab] = pack(values[slab].x * scale, values[slab].y * scale);
+        }
     }
 
     template <int ROWS>
@@ -135,8 +136,9 @@ INLINE void fetch_tile(uint4* to, const uint4* from, int tokens) {
 // What this thread fetched of a tile, less its share of the checksums.
 template <int THREADS>
 INLINE u32 tile_balance(const uint4* tile, u32 expected) {
-    UNROLL for (int first = 0; first < TILE_CHUNKS; first += THREADS) expected -=
-        word_sum(tile[first + threadIdx.x]);
+    UNROLL for (int first = 0; first < TILE_CHUNKS; first += THREADS) {
+        expected -= word_sum(tile[first + threadIdx.x]);
+    }
     return -expected;
 }
 
@@ -176,8 +178,9 @@ struct Flash {
         float shrink[2];
         UNROLL for (int query = 0; query < 2; query++) {
             float largest = -INFINITY, sum = 0;
-            UNROLL for (int i = 2 * query; i < COUNT / 2; i += 4) largest =
-                fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+            UNROLL for (int i = 2 * query; i < COUNT / 2; i += 4) {
+                largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+            }
             largest = fmaxf(most[query], __fmul_rn(across_lanes(largest, Max(), 4), SCALE));
             shrink[query] = fast_exp2(most[query] - largest);
             most[query] = largest;

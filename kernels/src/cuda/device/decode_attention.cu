@@ -97,8 +97,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int index = threadIdx.x; index < GROUP * HEAD_SIZE / 2; index += THREADS) {
         int query = index / (HEAD_SIZE / 2), pair = index % (HEAD_SIZE / 2);
         Merged merged;
-        UNROLL for (auto& partial : shared.partials)
+        UNROLL for (auto& partial : shared.partials) {
             merged.add(partial[query][pair], partial[query][HEAD_SIZE / 2]);
+        }
         float2* partial = reinterpret_cast<float2*>(job.partial(row, kv_head * GROUP + query, split));
         partial[pair] = merged.values;
         if (pair == 0) partial[HEAD_SIZE / 2] = {merged.most, merged.total};

@@ -52,8 +52,9 @@ extern "C" __global__ void __launch_bounds__(768, 1) decode_delta(const __grid_c
         read_sum = sequence.start > 0 ? -(state.sums[0] + state.sums[1]) : 0, written_sum = 0;
     if (sequence.start > 0) {
         UNROLL for (int i = 0; i < OWN; i++) matrix[i] = stored(i);
-        UNROLL for (int age = 0; age < TAPS - 1; age++) history[age] =
-            has_channel ? state.history[age][part][threadIdx.x % SIZE] : 0;
+        UNROLL for (int age = 0; age < TAPS - 1; age++) {
+            history[age] = has_channel ? state.history[age][part][threadIdx.x % SIZE] : 0;
+        }
     }
     __syncthreads();
     settle(&read_sum, checksum());

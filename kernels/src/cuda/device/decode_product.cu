@@ -93,7 +93,9 @@ INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& s
     __syncwarp();
 #endif
     constexpr int SLOTS = Share<Format>::SLOTS;
-    constexpr int AHEAD = (FLIGHT_BYTES / 16 + Share<Format>::ROUND_CHUNKS - 1) / Share<Format>::ROUND_CHUNKS;
+    constexpr int ROUNDS =
+        (FLIGHT_BYTES / 16 + Share<Format>::ROUND_CHUNKS - 1) / Share<Format>::ROUND_CHUNKS;
+    constexpr int AHEAD = ROUNDS < 2 ? 2 : ROUNDS;
     Ring<SLOTS> ring{shared.barriers}, arrived{shared.barriers};
     for (int first = 0; first < share.count * TILES; first += WARPS) {
         int pieces = min(WARPS, share.count * TILES - first);

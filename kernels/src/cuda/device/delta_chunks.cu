@@ -48,8 +48,9 @@ INLINE void multiply_by_keys(const HeadTile& rows, const HeadTile& keys,
         mma(sums, left, right.x, right.y);
         mma(sums + 4, left, right.z, right.w);
     }
-    UNROLL for (int i = 0; i < 8; i++)
+    UNROLL for (int i = 0; i < 8; i++) {
         products[lane() / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane() % 4 * 2 + i % 2] = sums[i];
+    }
 }
 
 // Each of 16 lanes has one column of both matrices, and finds that of `solve` by forward substitution.
@@ -61,8 +62,9 @@ INLINE void make_matrices(const Shared& shared, int repeat, ValueChunk& out) {
         // `since` is the decay from the column's row to this one. The solution is found without it.
         if (row > column) since *= decays[row];
         float sum = row == column;
-        UNROLL for (int earlier = 0; earlier < row; earlier++) sum =
-            fmaf(-shared.products[KEY][row][earlier], solved[earlier], sum);
+        UNROLL for (int earlier = 0; earlier < row; earlier++) {
+            sum = fmaf(-shared.products[KEY][row][earlier], solved[earlier], sum);
+        }
         solved[row] = sum * betas[row];
         out.solve[row][column] = pack(solved[row] * since, 0);
         out.mix[row][column] = pack(row >= column ? shared.products[QUERY][row][column] * since : 0, 0);

@@ -63,8 +63,9 @@ INLINE uint2 renew_history(const Delta& job, const Sequence& sequence, int head,
                         : sequence.start > 0 ? state.history[row + TAPS - 1][part][threadIdx.x]
                                              : 0;
         }
-        UNROLL for (int age = 0; age < TAPS - 1; age++) sums.y +=
-            __float_as_uint(state.history[age][part][threadIdx.x] = kept[age]);
+        UNROLL for (int age = 0; age < TAPS - 1; age++) {
+            sums.y += __float_as_uint(state.history[age][part][threadIdx.x] = kept[age]);
+        }
     }
     return sums;
 }

@@ -132,8 +132,9 @@ struct Filter {
         __syncthreads();
         auto mass_from = [&](u32 first) {
             u32 sum = 0;
-            UNROLL for (u32 i = 0, bin = threadIdx.x; i < OWN; i++, bin += THREADS) sum +=
-                bin >= first ? masses[bin] : 0;
+            UNROLL for (u32 i = 0, bin = threadIdx.x; i < OWN; i++, bin += THREADS) {
+                if (bin >= first) sum += masses[bin];
+            }
             return across_block(sum, Add());
         };
         u32 total = mass_from(0), wanted = min(total, needed(total));
@@ -144,8 +145,16 @@ struct Filter {
 
     // For a draw without `top_k`, given the token that would win with no filter.
     INLINE u32 draw_from_all(u32 unfiltered) const {
+        // That token mostly passes the filters, which one sum can show.
+        float own = job.logits[u64(blockIdx.x) * job.pitch + unfiltered], above = 0;
+        float slope = fminf(__fdividef(1.44269504f, draw.temperature), 1e30f);
+        if (draw.top_p < 1) {
+            each_logit(
+                job, [&](float logit, int) { above += logit > own ? fast_exp2((logit - most) * slope) : 0; });
+            above = across_block(above, Add());
+        }
+        if (own >= least() && above * unit < draw.top_p * 0x1p31f) return unfiltered;
         float threshold = fmaxf(draw.top_p < 1 ? nucleus() : -INFINITY, least());
-        if (job.logits[u64(blockIdx.x) * job.pitch + unfiltered] >= threshold) return unfiltered;
         return draw_among(Candidates(job, [&](float logit) { return logit >= threshold; }), threshold);
     }
 };

@@ -27,8 +27,9 @@ extern "C" __global__ void embed(const __grid_constant__ Embed job) {
         FORMAT(Span{strip + piece / 16 * TILE_CHUNKS, token % STRIP_ROWS, piece / 4 % 4})
             .decode(piece % 4, pairs);
         float2* output = reinterpret_cast<float2*>(job.output + u64(row) * TILES * TILE_COLUMNS) + piece * 8;
-        UNROLL for (int i = 0; i < 8; i++)
+        UNROLL for (int i = 0; i < 8; i++) {
             output[i] = {unpack(pairs[i]).x * job.scale, unpack(pairs[i]).y * job.scale};
+        }
     }
     u32 balance = threadIdx.x == 0 ? -job.sums[token / STRIP_ROWS] : 0;
     _Pragma("unroll 8") for (int chunk = threadIdx.x; chunk < TILES * TILE_CHUNKS; chunk += blockDim.x) {

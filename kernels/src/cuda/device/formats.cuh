@@ -61,8 +61,9 @@ struct F16 : Span {
     static constexpr int BYTES = 512;
     INLINE F16(Span span) : Span(span) {}
     INLINE void decode(int piece, Piece& out) const {
-        UNROLL for (int i = 0; i < 8; i++) out[i] =
-            word(read<uint4, 0, 512>(quarter * 8 + piece * 2 + i / 4), i % 4);
+        UNROLL for (int i = 0; i < 8; i++) {
+            out[i] = word(read<uint4, 0, 512>(quarter * 8 + piece * 2 + i / 4), i % 4);
+        }
     }
 };
 

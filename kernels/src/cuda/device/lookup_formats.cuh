@@ -76,8 +76,10 @@ struct NVFP4 : PieceScales {
     }
     INLINE void decode(int piece, Piece& out) const {
         uint4 bytes = read<uint4, 24, 128>(quarter * 2 + piece / 2);
-        UNROLL for (int i = 0; i < 4; i++) scale_from_table(FP4_VALUES, word(bytes, piece % 2 * 2 + i % 2),
-                                                            i / 2, scale(piece), out + 2 * i);
+        UNROLL for (int i = 0; i < 4; i++) {
+            scale_from_table(FP4_VALUES, word(bytes, piece % 2 * 2 + i % 2), i / 2, scale(piece),
+                             out + 2 * i);
+        }
     }
 };
 
@@ -87,8 +89,9 @@ struct FP8 : Span {
     INLINE FP8(Span span) : Span(span), scale(both_low(pack(read<float, 0, 8>(quarter / 2) * 256, 0))) {}
     INLINE void decode(int piece, Piece& out) const {
         uint4 bytes = read<uint4, 8, 256>(quarter * 4 + piece);
-        UNROLL for (int i = 0; i < 8; i++) out[i] =
-            pair_multiply(from_e4m3(word(bytes, i / 2), i % 2), scale);
+        UNROLL for (int i = 0; i < 8; i++) {
+            out[i] = pair_multiply(from_e4m3(word(bytes, i / 2), i % 2), scale);
+        }
     }
 };
 
@@ -117,8 +120,9 @@ struct Codebook : PieceScales {
     // `signs` has 16 bits.
     INLINE void apply(uint4 magnitudes, u32 signs, int piece, Piece& out) const {
         scale_codes(magnitudes, WHOLE, 0, scale(piece), out);
-        UNROLL for (int i = 0; i < 8; i++) out[i] ^=
-            (signs >> i / 4 * 8 & 255) * (0x40008000 >> i % 4 * 2) & 0x80008000;
+        UNROLL for (int i = 0; i < 8; i++) {
+            out[i] ^= (signs >> i / 4 * 8 & 255) * (0x40008000 >> i % 4 * 2) & 0x80008000;
+        }
     }
 
     // The same from two entries of 8.

@@ -118,8 +118,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         if (own >= count) continue;
         int row = sequence.first_row + own / GROUP;
         float2 gates[HEAD_SIZE / 8];
-        UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) gates[chunk] =
-            job.gates(row, column + chunk * 8);
+        UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) {
+            gates[chunk] = job.gates(row, column + chunk * 8);
+        }
         UNROLL for (int chunk = 0; chunk < HEAD_SIZE / 8; chunk++) {
             const float* pair = flash.values + chunk * 4 + half * 2;
             job.write<true>(row, column + chunk * 8, {pair[0], pair[1]}, scale, gates[chunk]);

@@ -89,8 +89,9 @@ struct Spans {
         Piece upper, lower;
         even.decode(piece, upper);
         odd.decode(piece, lower);
-        UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int i = 0; i < 4; i++) {
             fragments[i] = {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]};
+        }
     }
 };
 
