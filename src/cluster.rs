@@ -25,6 +25,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     pub context: Option<NonZeroUsize>,
     #[arg(skip)]
+    pub most_context: Option<usize>,
+    #[arg(skip)]
     pub extra_pages: usize,
     /// The KV cache's type
     #[arg(long, default_value = "f16", value_parser = ["f16"])]
@@ -90,6 +92,7 @@ impl Args {
                 Split::Layers => tandem_coordinator::Split::Layers,
             },
             context: self.context.map(usize::from),
+            most_context: self.most_context,
             extra_pages: self.extra_pages,
             local_workers: workers.len(),
             remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },

@@ -10,6 +10,9 @@ use tandem_step::Sampling;
 use tokio::signal::ctrl_c;
 use tokio::sync::oneshot;
 
+/// The tokens that a single answer gets room for by default.
+const ONE_ANSWER: usize = 16_384;
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -37,7 +40,7 @@ struct Conversation<'a> {
     messages: Vec<Message>,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     let prompt = match &args.prompt {
         None if !std::io::stdin().is_terminal() => Some(
             std::io::read_to_string(std::io::stdin())
@@ -50,15 +53,31 @@ pub fn run(args: Args) -> Result<()> {
     if !text.can_chat() && args.system.is_none() {
         eprintln!("This model has no usable chat template, so it continues your text.");
     }
+    let messages: Vec<_> = args.system.iter().map(|system| Message::new(Role::System, system)).collect();
+    if let Some(prompt) = &prompt {
+        // A whole context can be gigabytes, which one answer would only wait for.
+        let tokens = text.tokenize(&ask(&text, &mut messages.clone(), prompt))?.len();
+        args.cluster.most_context = Some(tokens.saturating_add(args.max_tokens.unwrap_or(ONE_ANSWER).max(1)));
+    }
     crate::block_on(args.cluster.with(&model, async |coordinator| {
         crate::cluster::ready(&coordinator).await;
-        let messages = args.system.iter().map(|system| Message::new(Role::System, system)).collect();
         let mut conversation = Conversation { args: &args, coordinator, text, messages };
         match prompt {
             Some(prompt) => conversation.answer(prompt).await,
             None => conversation.chat().await,
         }
     }))
+}
+
+/// Adds a question to the history, and gives the prompt for it. A base model has no template, and continues
+/// the question, unless there is a system message that it would have to ignore.
+fn ask(text: &Text, messages: &mut Vec<Message>, question: &str) -> Prompt {
+    messages.push(Message::new(Role::User, question));
+    if text.can_chat() || messages[0].role == Role::System {
+        Prompt::Chat(messages.clone())
+    } else {
+        Prompt::Text(question.into())
+    }
 }
 
 /// It reads on a thread of its own, which the runtime does not wait for at exit.
@@ -92,15 +111,9 @@ impl Conversation<'_> {
 
     /// Prints the answer as it comes. The turn joins the history only if it was completed.
     async fn answer(&mut self, question: String) -> Result<()> {
-        let Args { system, temperature, seed, max_tokens, .. } = self.args;
+        let Args { temperature, seed, max_tokens, .. } = self.args;
         let mut messages = self.messages.clone();
-        messages.push(Message::new(Role::User, &question));
-        // A base model has no template, and continues the text.
-        let prompt = if self.text.can_chat() || system.is_some() {
-            Prompt::Chat(messages.clone())
-        } else {
-            Prompt::Text(question)
-        };
+        let prompt = ask(&self.text, &mut messages, &question);
         let sampling = Sampling {
             temperature: *temperature,
             seed: seed.unwrap_or_else(|| fastrand::u64(..)),
@@ -123,7 +136,7 @@ impl Conversation<'_> {
             writeln!(out)?;
             let tokens = end.usage.completion_tokens;
             if end.finish == Finish::Length && Some(tokens) != *max_tokens {
-                eprintln!("[cut off, as the context is full]");
+                eprintln!("[cut off, as the context is full; see --context]");
             } else if terminal && tokens > 1 {
                 eprintln!(
                     "[{tokens} tokens, {:.1} a second]",

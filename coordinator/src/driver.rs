@@ -29,6 +29,8 @@ pub struct Settings {
     pub split: Split,
     /// The most that fits, if absent.
     pub context: Option<usize>,
+    /// Without `context`, take no more than this.
+    pub most_context: Option<usize>,
     /// KV pages beyond those of one context, so that several long requests can run at once.
     pub extra_pages: usize,
     /// Workers in this process.
@@ -58,7 +60,7 @@ pub fn start(
     let handle = Coordinator::new(command_sender, status.subscribe());
     let door = Door::new(model.clone(), news_sender);
     let driver = Driver {
-        needs: Needs::of(&model, settings.extra_pages),
+        needs: Needs::of(&model, &settings),
         model,
         settings,
         node,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use tandem_model::{Experts, FeedForward, Layer, Model, ModelSpec, Weight};
 use tandem_step::{DECODE_ROWS, Limits, PAGE_TOKENS};
 
-use crate::SLOTS;
+use crate::{SLOTS, Settings};
 
 /// With no context asked for, a plan is worth having if it holds this many tokens.
 const USEFUL_CONTEXT: usize = 4096;
@@ -97,7 +97,7 @@ pub enum PlanError {
 }
 
 impl Needs {
-    pub fn of(model: &Model, extra_pages: usize) -> Self {
+    pub fn of(model: &Model, settings: &Settings) -> Self {
         let spec = model.spec();
         let weights = spec.weights(0..spec.layers.len());
         let bytes = |prefix: &str| -> u64 {
@@ -140,9 +140,12 @@ impl Needs {
             tied: spec.tied,
             scratch_per_row: 4 * activations.iter().map(|(_, values)| values).sum::<usize>() as u64,
             slots: SLOTS,
-            extra_pages,
+            extra_pages: settings.extra_pages,
             scratch: DECODE_SCRATCH * (DECODE_ROWS * spec.vocab) as u64,
-            context: spec.context,
+            context: settings
+                .most_context
+                .filter(|_| settings.context.is_none())
+                .map_or(spec.context, |most| most.min(spec.context)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tandem_coordinator::{Coordinator, Generation, Request, Settings, Split, State};
 use tandem_kernels::Device;
-use tandem_model::Model;
+use tandem_model::{Model, ModelSpec};
 use tandem_step::{Sampled, Sampling};
 use tandem_transport::{Identity, Node};
 use tandem_worker::{Weights, Worker};
@@ -18,10 +18,10 @@ use crate::tiny::Tiny;
 const PROMPT_TOKENS: [usize; 6] = [1, 17, 60, 129, 300, 777];
 const ANSWER_TOKENS: usize = 24;
 
-fn requests() -> [Request; PROMPT_TOKENS.len()] {
+fn requests(spec: &ModelSpec) -> [Request; PROMPT_TOKENS.len()] {
     let mut rng = fastrand::Rng::with_seed(2);
     PROMPT_TOKENS.map(|length| Request {
-        prompt: (0..length).map(|_| rng.u32(..256)).collect(),
+        prompt: (0..length.min(spec.context - ANSWER_TOKENS)).map(|_| rng.u32(..spec.vocab as u32)).collect(),
         max_tokens: Some(ANSWER_TOKENS),
         sampling: Sampling { temperature: 1.0, seed: rng.u64(..), logprobs: Some(5), ..Sampling::GREEDY },
         stop_tokens: Vec::new(),
@@ -37,14 +37,14 @@ async fn collect(mut generation: Generation) -> Vec<Sampled> {
 }
 
 /// The answers one at a time, which must be the same as all at once.
-async fn ask(coordinator: Coordinator, stages: usize) -> Vec<Vec<Sampled>> {
+async fn ask(coordinator: Coordinator, spec: &ModelSpec, stages: usize) -> Vec<Vec<Sampled>> {
     coordinator.watch().wait_for(|status| status.state == State::Ready).await.unwrap();
     assert_eq!(coordinator.status().stages.len(), stages);
     let (mut alone, mut together) = (Vec::new(), Vec::new());
-    for request in requests() {
+    for request in requests(spec) {
         alone.push(collect(coordinator.generate(request).await.unwrap()).await);
     }
-    for request in requests() {
+    for request in requests(spec) {
         together.push(coordinator.generate(request).await.unwrap());
     }
     for (generation, alone) in together.into_iter().zip(&alone) {
@@ -55,14 +55,14 @@ async fn ask(coordinator: Coordinator, stages: usize) -> Vec<Vec<Sampled>> {
 
 /// What a cluster answers with `local` workers in this process, and `remote` ones in processes of their own.
 #[tokio::main]
-async fn answers(tiny: &Tiny, local: usize, remote: usize) -> Vec<Vec<Sampled>> {
-    let model = Arc::new(Model::open(tiny.path().as_ref()).unwrap());
+async fn answers(path: &str, local: usize, remote: usize) -> Vec<Vec<Sampled>> {
+    let model = Arc::new(Model::open(path.as_ref()).unwrap());
     let identity = Identity::new(&TOKEN.parse().unwrap());
     let (listener, node) = Node::listen("127.0.0.1:0", &identity).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let settings = Settings {
         split: Split::Layers,
-        context: Some(2048),
+        context: Some(model.spec().context.min(2048)),
         local_workers: local,
         remote_workers: Some(remote),
         ..Settings::default()
@@ -76,20 +76,30 @@ async fn answers(tiny: &Tiny, local: usize, remote: usize) -> Vec<Vec<Sampled>> 
         tokio::spawn(worker.serve_locally(node.clone(), weights, move |reports| door.admit(reports)));
     }
     tokio::select! {
-        answers = tokio::time::timeout(PATIENCE, ask(coordinator, local + remote)) => answers.unwrap(),
+        answers = tokio::time::timeout(PATIENCE, ask(coordinator, model.spec(), local + remote)) => answers.unwrap(),
         Err(error) = driver => panic!("{error}"),
         ended = door.listen(listener, &identity) => panic!("the door closed: {ended:?}"),
     }
 }
 
-#[test]
-fn several_workers_give_the_logits_of_one() {
-    let tiny = Tiny::new();
-    let one = answers(&tiny, 0, 1);
+/// Compares one remote worker with clusters of so many local and remote ones.
+fn check(path: &str, clusters: &[(usize, usize)]) {
+    let one = answers(path, 0, 1);
     let sums: BTreeSet<_> =
         one.iter().flatten().map(|token| token.logprobs.as_ref().unwrap().logits_sum).collect();
     assert_eq!(sums.len(), PROMPT_TOKENS.len() * ANSWER_TOKENS, "each token must have logits of its own");
-    for (local, remote) in [(0, 2), (1, 1), (1, 0), (2, 2)] {
-        assert_eq!(answers(&tiny, local, remote), one, "{local} local and {remote} remote workers");
+    for &(local, remote) in clusters {
+        assert_eq!(answers(path, local, remote), one, "{local} local and {remote} remote workers");
     }
+}
+
+#[test]
+fn several_workers_give_the_logits_of_one() {
+    check(Tiny::new().path(), &[(0, 2), (1, 1), (1, 0), (2, 2)]);
+}
+
+/// With three workers, two have recurrent state and no KV.
+#[test]
+fn a_hybrid_with_experts_splits_likewise() {
+    check("tests/families/fixtures/qwen3_5_moe/model.gguf", &[(0, 2), (1, 2)]);
 }

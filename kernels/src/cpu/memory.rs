@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
+use rayon::prelude::*;
 
 use crate::{Error, Result};
 
@@ -39,7 +40,9 @@ impl Arena {
     /// Zeros, in RAM by the time it returns. The length is the product of `shape`.
     pub fn touched<T: Pod>(&mut self, shape: &[usize]) -> Result<Region<T>> {
         let mut region = self.untouched(shape.iter().fold(1, |len, &size| size.saturating_mul(len)))?;
-        region.fill(T::zeroed());
+        bytemuck::cast_slice_mut::<T, u8>(&mut region)
+            .par_chunks_mut(SHARED_MAP.start)
+            .for_each(|part| part.fill(0));
         Ok(region)
     }
 
