@@ -56,26 +56,16 @@ struct Unpacked<S: Simd> {
     minimums: [S::Floats; 2],
 }
 
-/// Unpacks one of a block's groups for both halves of the panel, and streams the group's share of its lines.
+/// Unpacks one of a block's groups for one half of the panel.
 #[inline(always)]
-fn unpack<S: Simd, F: Quantized>(
-    simd: S,
-    lines: &[Line],
-    group: usize,
-    checksum: &mut S::Words,
-) -> [Unpacked<S>; 2] {
-    stream_share(simd, lines, group, const { F::FORMAT.block_values() / GROUP }, checksum);
-    let zeros = [simd.splat(0.0); 2];
-    let mut halves = [Unpacked { codes: [simd.splat_word(0); QUADS], scales: zeros, minimums: zeros }; 2];
-    for (half, unpacked) in halves.iter_mut().enumerate() {
-        let block = Block::new::<F>(simd, lines, half);
-        unpacked.codes = F::codes(block, group);
-        for part in 0..F::SCALES {
-            unpacked.scales[part] = F::scale(block, group, part);
-            unpacked.minimums[part] = F::minimum(block, group, part);
-        }
+fn unpack<S: Simd, F: Quantized>(simd: S, lines: &[Line], group: usize, half: usize) -> Unpacked<S> {
+    let (block, zeros) = (Block::new::<F>(simd, lines, half), [simd.splat(0.0); 2]);
+    let mut unpacked = Unpacked { codes: F::codes(block, group), scales: zeros, minimums: zeros };
+    for part in 0..F::SCALES {
+        unpacked.scales[part] = F::scale(block, group, part);
+        unpacked.minimums[part] = F::minimum(block, group, part);
     }
-    halves
+    unpacked
 }
 
 #[inline(always)]
@@ -85,7 +75,8 @@ fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, sums: 
     let mut checksum = simd.splat_word(0);
     for (index, block) in panel.chunks_exact(lines).enumerate() {
         for group in 0..groups {
-            let weights = unpack::<S, F>(simd, block, group, &mut checksum);
+            stream_share(simd, block, group, groups, &mut checksum);
+            let weights = [unpack::<S, F>(simd, block, group, 0), unpack::<S, F>(simd, block, group, 1)];
             let mut terms = tile.terms(index * groups + group);
             if S::SUMS >= 8 && F::SCALES == 1 {
                 terms = add_terms::<S, F, 4>(simd, &weights, terms, sums);
@@ -109,7 +100,7 @@ fn add_terms<'a, S: Simd, F: Quantized, const COUNT: usize>(
 ) -> &'a [Term] {
     let (batches, rest) = terms.as_chunks();
     for terms in batches {
-        for (term, products) in terms.iter().zip(&products::<S, F, COUNT>(simd, weights, terms)) {
+        for (term, products) in terms.iter().zip(&products::<S, F, COUNT, 2>(simd, weights, terms)) {
             let (sums, scale) = (&mut sums[term.row as usize % TILE_ROWS], simd.splat(term.scale));
             for (sum, &product) in sums.iter_mut().zip(products) {
                 *sum = simd.float_lanes(simd.fma(product, scale, simd.floats(sum)));
@@ -130,48 +121,48 @@ fn quantized_row<S: Simd, F: Quantized>(
     let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
     for (block, terms) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups)) {
-        for (group, [first, second]) in terms.iter().enumerate() {
-            let weights = unpack::<S, F>(simd, block, group, &mut checksum);
-            add_term::<S, F>(simd, &weights, first, &mut sums);
-            add_term::<S, F>(simd, &weights, second, &mut sums);
+        for (group, terms) in terms.iter().enumerate() {
+            stream_share(simd, block, group, groups, &mut checksum);
+            sums[0] = add_both_terms::<S, F>(simd, unpack::<S, F>(simd, block, group, 0), terms, sums[0]);
+            sums[1] = add_both_terms::<S, F>(simd, unpack::<S, F>(simd, block, group, 1), terms, sums[1]);
         }
     }
     *output = [simd.float_lanes(sums[0]), simd.float_lanes(sums[1])];
     simd.sum_words(checksum)
 }
 
+/// Each code meets both terms at once, so that it need not stay in a register.
 #[inline(always)]
-fn add_term<S: Simd, F: Quantized>(
+fn add_both_terms<S: Simd, F: Quantized>(
     simd: S,
-    weights: &[Unpacked<S>; 2],
-    term: &Term,
-    sums: &mut [S::Floats; 2],
-) {
-    let ([[low, high]], scale) =
-        (products::<S, F, 1>(simd, weights, std::array::from_ref(term)), simd.splat(term.scale));
-    *sums = [simd.fma(low, scale, sums[0]), simd.fma(high, scale, sums[1])];
+    weights: Unpacked<S>,
+    terms: &[Term; 2],
+    sum: S::Floats,
+) -> S::Floats {
+    let [[first], [second]] = products::<S, F, 2, 1>(simd, &[weights], terms);
+    simd.fma(second, simd.splat(terms[1].scale), simd.fma(first, simd.splat(terms[0].scale), sum))
 }
 
-/// One group's weights times the bytes of each term, for both halves of the panel.
+/// One group's weights times the bytes of each term, for one or both halves of the panel.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "the indices name registers in several arrays")]
-fn products<S: Simd, F: Quantized, const COUNT: usize>(
+fn products<S: Simd, F: Quantized, const COUNT: usize, const HALVES: usize>(
     simd: S,
-    weights: &[Unpacked<S>; 2],
+    weights: &[Unpacked<S>; HALVES],
     terms: &[Term; COUNT],
-) -> [[S::Floats; 2]; COUNT] {
+) -> [[S::Floats; HALVES]; COUNT] {
     let quads = QUADS / F::SCALES;
     let run_length = S::run_length(F::CODE_BITS).min(quads);
     let zero = F::ZERO.cast_signed() - S::centre(F::CODE_BITS).cast_signed();
-    let mut products = [[simd.splat(0.0); 2]; COUNT];
+    let mut products = [[simd.splat(0.0); HALVES]; COUNT];
     for part in 0..F::SCALES {
         let mut negated_sums = [simd.splat_word(0); COUNT];
-        let mut dots = [[simd.splat_word(0); 2]; COUNT];
+        let mut dots = [[simd.splat_word(0); HALVES]; COUNT];
         for term in 0..COUNT {
             let [first, all] = terms[term].negated_sums;
             let sum = if F::SCALES == 1 { all } else { [first, all.wrapping_sub(first)][part] };
             negated_sums[term] = simd.splat_word(sum.cast_unsigned());
-            dots[term] = [simd.splat_word(sum.wrapping_mul(zero).cast_unsigned()); 2];
+            dots[term] = [simd.splat_word(sum.wrapping_mul(zero).cast_unsigned()); HALVES];
         }
         for run in 0..quads / run_length {
             let mut runs = dots;
@@ -182,7 +173,7 @@ fn products<S: Simd, F: Quantized, const COUNT: usize>(
                 let quad = part * quads + run * run_length + step;
                 for term in 0..COUNT {
                     let bytes = simd.splat_word(terms[term].quads[quad]);
-                    for half in 0..2 {
+                    for half in 0..HALVES {
                         runs[term][half] =
                             simd.dot(F::CODE_BITS, runs[term][half], weights[half].codes[quad], bytes);
                     }
@@ -193,7 +184,7 @@ fn products<S: Simd, F: Quantized, const COUNT: usize>(
             }
         }
         for term in 0..COUNT {
-            for half in 0..2 {
+            for half in 0..HALVES {
                 let (dot, scale) = (simd.convert(dots[term][half]), weights[half].scales[part]);
                 let product = &mut products[term][half];
                 *product = if part == 0 { dot * scale } else { simd.fma(dot, scale, *product) };
