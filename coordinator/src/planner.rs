@@ -153,17 +153,21 @@ impl Needs {
         self.layers[layers].iter().map(|layer| layer.kv).sum::<u64>() * (pages * PAGE_TOKENS) as u64
     }
 
+    /// The output head's weights, if these layers bring it.
+    fn head(&self, layers: &Range<usize>) -> u64 {
+        if layers.end == self.layers.len() { self.head } else { 0 }
+    }
+
     /// The weights that a step reads.
     fn streamed(&self, layers: Range<usize>) -> u64 {
-        let head = if layers.end == self.layers.len() { self.head } else { 0 };
-        head + self.layers[layers].iter().map(|layer| layer.streamed).sum::<u64>()
+        self.head(&layers) + self.layers[layers].iter().map(|layer| layer.streamed).sum::<u64>()
     }
 
     /// Everything but the KV of one context.
     fn fixed(&self, layers: Range<usize>, device: &Device) -> u64 {
         let shared = self.tied && layers.end == self.layers.len();
         let embedding = if layers.start == 0 && !shared { self.embedding } else { 0 };
-        let head = if layers.end == self.layers.len() { self.head } else { 0 };
+        let head = self.head(&layers);
         let extra = self.kv_bytes(layers.clone(), self.extra_pages);
         let layers = &self.layers[layers];
         let weights = (embedding + head + layers.iter().map(|layer| layer.weights).sum::<u64>()) as f64;
@@ -182,10 +186,10 @@ impl Needs {
         Self { slots: slots.clamp(1, SLOTS as u64) as usize, ..self.clone() }
     }
 
-    /// The pages that fit beside these layers.
+    /// The pages that fit beside these layers, up to a whole context's. Layers without KV fit any number.
     fn pages(&self, layers: Range<usize>, device: &Device) -> usize {
         let room = device.memory.saturating_sub(self.fixed(layers.clone(), device));
-        (room / self.kv_bytes(layers, 1).max(1)).min(self.context as u64) as usize
+        (room / self.kv_bytes(layers, 1).max(1)).min(self.context.div_ceil(PAGE_TOKENS) as u64) as usize
     }
 
     fn seconds(&self, layers: Range<usize>, device: &Device) -> f64 {
