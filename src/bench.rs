@@ -57,7 +57,7 @@ impl Bench {
             (0..self.streams).map(|_| (0..prompt).map(|_| self.rng.u32(..self.vocab)).collect()).collect();
         let (start, mut generations) = (Instant::now(), Vec::new());
         for prompt in prompts {
-            let request = Request { prompt, max_tokens, sampling: Sampling::GREEDY, stop_tokens: Vec::new() };
+            let request = Request::new(prompt, max_tokens, Sampling::GREEDY);
             generations.push(self.coordinator.generate(request).await?);
         }
         for generation in &mut generations {

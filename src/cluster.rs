@@ -96,6 +96,7 @@ impl Args {
             extra_pages: self.extra_pages,
             local_workers: workers.len(),
             remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },
+            ..Settings::default()
         };
         let (coordinator, door, driver) = tandem_coordinator::start(model.clone(), settings, node.clone());
         for worker in workers {

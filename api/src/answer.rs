@@ -49,7 +49,10 @@ pub async fn generate(coordinator: &Coordinator, text: &Text, request: Request) 
     // No probability is too small for the likeliest token to stay.
     let sampling = Sampling { top_p: sampling.top_p.max(f32::MIN_POSITIVE), ..sampling };
     let stop_tokens = text.stop_tokens().to_vec();
-    let request = tandem_coordinator::Request { prompt, max_tokens, sampling, stop_tokens };
+    let request = tandem_coordinator::Request {
+        stop_tokens,
+        ..tandem_coordinator::Request::new(prompt, max_tokens, sampling)
+    };
     Ok(Answer { generation: Some(coordinator.generate(request).await?), detokenizer, usage })
 }
 
@@ -72,7 +75,7 @@ impl Answer {
         Some(piece.map_err(Error::from))
     }
 
-    fn piece(&mut self, Event { sampled, finish }: Event) -> Piece {
+    fn piece(&mut self, Event { sampled, finish, .. }: Event) -> Piece {
         self.usage.completion_tokens += 1;
         if finish != Some(Finish::Stop) {
             self.detokenizer.push(sampled.token);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tandem_model::Model;
 use tandem_proto::cluster::Assignment;
 use tandem_proto::cluster::report::Kind;
-use tandem_step::Sampling;
+use tandem_step::{KvType, Sampling, Verify};
 use tandem_transport::{Inbox, Mailbox, Node};
 use tokio::sync::{mpsc, watch};
 
@@ -27,6 +27,10 @@ pub struct Settings {
     /// The model's name, for the status.
     pub name: String,
     pub split: Split,
+    pub kv: KvType,
+    pub verify: Verify,
+    /// Guess tokens ahead, where that pays.
+    pub speculate: bool,
     /// The most that fits, if absent.
     pub context: Option<usize>,
     /// Without `context`, take no more than this.
@@ -316,12 +320,7 @@ impl Driver {
             }
             let failed = |error: RequestError| Failure::Other(error.to_string());
             if loading == 0 && probe.is_none() {
-                let request = Request {
-                    prompt: vec![0],
-                    max_tokens: Some(1),
-                    sampling: Sampling::GREEDY,
-                    stop_tokens: Vec::new(),
-                };
+                let request = Request::new(vec![0], Some(1), Sampling::GREEDY);
                 probe = Some(serving.submit(request).map_err(failed)?);
             }
             if let Some(Ok(event)) = probe.as_mut().filter(|_| !ready).map(|probe| probe.try_recv()) {
@@ -348,8 +347,10 @@ impl Driver {
             Kind::Progress(progress) if progress.plan == deployment.id => {
                 self.status.send_modify(|status| status.stages[stage].loaded_bytes = progress.loaded_bytes);
             }
+            Kind::Kernels(kernels) if kernels.plan == deployment.id => {
+                self.status.send_modify(|status| status.stages[stage].kernels = kernels.names);
+            }
             Kind::Ready(ready) if ready.plan == deployment.id => {
-                self.status.send_modify(|status| status.stages[stage].kernels = ready.kernels);
                 return Ok(true);
             }
             Kind::Failure(failure) if failure.plan == deployment.id => {

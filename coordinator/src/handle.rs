@@ -1,11 +1,10 @@
 //! How the rest of the program talks to a running coordinator.
 
-use tandem_step::{Sampled, Sampling};
+use tandem_step::{Sampled, Sampling, Steering};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::Status;
 
-#[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub prompt: Vec<u32>,
     /// Generation also ends when the context is full.
@@ -13,6 +12,25 @@ pub struct Request {
     pub sampling: Sampling,
     /// Tokens that end the answer.
     pub stop_tokens: Vec<u32>,
+    pub guide: Option<Box<dyn Guide>>,
+    /// Each prompt token but the first is an event too, before the answer, with `sampling.logprobs`.
+    pub score_prompt: bool,
+    /// Positions in the prompt, in order, at which a later request is likely to part from it: where messages start.
+    pub boundaries: Vec<usize>,
+}
+
+impl Request {
+    pub fn new(prompt: Vec<u32>, max_tokens: Option<usize>, sampling: Sampling) -> Self {
+        let (stop_tokens, boundaries) = (Vec::new(), Vec::new());
+        Self { prompt, max_tokens, sampling, stop_tokens, guide: None, score_prompt: false, boundaries }
+    }
+}
+
+/// Steers each token of an answer by those before it: penalties, biases, a grammar.
+pub trait Guide: Send {
+    /// For the token that follows `answer`, which between calls only grows. It must be quick, as every stream waits.
+    /// An error ends the request.
+    fn steer(&mut self, answer: &[u32]) -> Result<Steering, String>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +45,8 @@ pub enum Finish {
 pub struct Event {
     pub sampled: Sampled,
     pub finish: Option<Finish>,
+    /// The prompt's tokens that came from the prefix cache.
+    pub cached_tokens: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -13,7 +13,7 @@ mod status;
 
 pub use door::Door;
 pub use driver::{Settings, StartError, start};
-pub use handle::{Command, Coordinator, Event, Finish, Generation, Request, RequestError};
+pub use handle::{Command, Coordinator, Event, Finish, Generation, Guide, Request, RequestError};
 pub use planner::{PlanError, Split};
 pub use scheduler::SLOTS;
-pub use status::{Load, StageStatus, State, Status};
+pub use status::{Incident, Load, StageStatus, State, Status};

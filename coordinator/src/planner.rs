@@ -234,7 +234,12 @@ pub(crate) fn plan(
     Ok(Plan {
         stages,
         context,
-        limits: Limits { rows: rows.clamp(DECODE_ROWS, pages * PAGE_TOKENS), pages, slots: needs.slots },
+        limits: Limits {
+            rows: rows.clamp(DECODE_ROWS, pages * PAGE_TOKENS),
+            pages,
+            slots: needs.slots,
+            snapshots: 0,
+        },
     })
 }
 

@@ -77,7 +77,7 @@ impl Scheduler {
 
     pub fn submit(&mut self, request: Request) -> Result<RequestId, RequestError> {
         self.check(&request)?;
-        let Request { prompt: tokens, max_tokens, sampling, stop_tokens } = request;
+        let Request { prompt: tokens, max_tokens, sampling, stop_tokens, .. } = request;
         let prompt = tokens.len();
         let limit = prompt.saturating_add(max_tokens.unwrap_or(usize::MAX)).min(self.context);
         self.next_id += 1;
@@ -174,15 +174,14 @@ impl Scheduler {
             return None;
         }
         let mut room = if phase == Phase::Prefill { self.limits.rows } else { DECODE_ROWS };
-        let (mut step, mut flight) =
-            (Step { phase, sequences: Vec::new() }, Flight { phase, sequences: Vec::new() });
+        let (mut step, mut flight) = (Step::new(phase, Vec::new()), Flight { phase, sequences: Vec::new() });
         for index in 0..self.running.len() {
             let Some(running) = self.running.get(index) else { break };
             let tokens = running.next_tokens(phase, room, self.stages == 1);
             if !tokens.is_empty() && self.reserve(index, running.sent + tokens.len()) {
                 room -= tokens.len();
                 let sequence = self.running[index].send(tokens);
-                flight.sequences.push((Some(self.running[index].job.id), sequence.sampling.is_some()));
+                flight.sequences.push((Some(self.running[index].job.id), !sequence.draws.is_empty()));
                 step.sequences.push(sequence);
             }
         }
@@ -225,7 +224,7 @@ impl Scheduler {
             job.tokens.push(sampled.token);
             let stopped = job.stop_tokens.contains(&sampled.token).then_some(Finish::Stop);
             let finish = stopped.or((job.tokens.len() >= job.limit).then_some(Finish::Length));
-            events.push((job.id, Event { sampled, finish }));
+            events.push((job.id, Event { sampled, finish, cached_tokens: 0 }));
             if finish.is_some() {
                 self.evict(index);
             }
@@ -268,7 +267,8 @@ impl Running {
             start: start as u32,
             tokens,
             new_pages,
-            sampling: draws.then_some(self.job.sampling),
+            guesses: 0,
+            draws: Vec::from_iter(draws.then(|| self.job.sampling.into())),
         }
     }
 }

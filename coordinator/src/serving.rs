@@ -54,7 +54,12 @@ impl Serving {
             if step.phase == Phase::Prefill {
                 counter!("tandem_prompt_tokens_total").increment(step.rows() as u64);
             }
-            self.outlet.send(Frame { number: self.sent, cargo: Cargo::Step(step), rows: Vec::new() });
+            self.outlet.send(Frame {
+                number: self.sent,
+                cargo: Cargo::Step(step),
+                rows: Vec::new(),
+                rows_sum: 0,
+            });
             self.sent += 1;
         }
         let load = self.scheduler.load();
@@ -74,7 +79,7 @@ impl Serving {
                     .for_each(|(id, event)| self.release(id, event));
                 Ok(())
             }
-            Cargo::Faulted { stage, faults } => {
+            Cargo::Faulted { seat: stage, faults } => {
                 self.condemn(self.stages.get(stage as usize).ok_or_else(malformed)?.clone(), &faults)
             }
             Cargo::Step(_) => Err(malformed()),
@@ -101,7 +106,7 @@ impl Serving {
             faults.iter().map(Fault::to_string).collect::<Vec<_>>().join(", and ")
         );
         // An overflow stays within its step's requests. Damaged memory does not.
-        if faults != [Fault::NotFinite] {
+        if !matches!(faults, [Fault::NotFinite(_)]) {
             return Err(cause);
         }
         tracing::error!("{cause}");

@@ -16,6 +16,27 @@ pub struct Status {
     /// Workers that have joined and hold no layers.
     pub spare: Vec<String>,
     pub load: Load,
+    /// The latest, oldest first.
+    pub incidents: Vec<Incident>,
+}
+
+/// Something that went wrong, and what was done about it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Incident {
+    /// Counted from one since the start.
+    pub number: u64,
+    /// Seconds since 1970.
+    pub time: u64,
+    /// One word, as in the label of `tandem_incidents_total`.
+    pub kind: String,
+    pub worker: String,
+    pub device: String,
+    pub layer: Option<usize>,
+    /// The operation or the tensor, or empty.
+    pub operation: String,
+    pub position: Option<usize>,
+    pub cause: String,
+    pub repair: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

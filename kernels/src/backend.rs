@@ -1,6 +1,6 @@
-use tandem_step::{Fault, Limits, Sampled};
+use tandem_step::{Fault, Limits, Phase, Sampled};
 
-use crate::{Batch, Matrix, Parts, Program, Vector};
+use crate::{Batch, Matrix, Parts, Peers, Program, Recording, Tap, Vector};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -24,10 +24,17 @@ pub enum Error {
 pub struct Output {
     /// The program's output buffer, row by row, or nothing if it has none.
     pub rows: Vec<f32>,
-    /// One for each sequence that has a `sampling`, in order, if the program samples.
+    /// One for each draw, in order, if the program draws.
     pub sampled: Vec<Sampled>,
     /// The verdict. Unless it is empty, nothing above may be used.
     pub faults: Vec<Fault>,
+    /// Checksums, taken on the device, of the input rows as it got them and of `rows` as it made them.
+    pub input_sum: u32,
+    pub rows_sum: u32,
+    /// The checksum of each [`crate::Op::Sum`]'s result, on which all ranks must agree.
+    pub sums: Vec<u32>,
+    /// One for each tap, in order.
+    pub recordings: Vec<Recording>,
 }
 
 /// One device. Every implementation keeps three promises, which the conformance suite tests:
@@ -43,11 +50,17 @@ pub trait Backend: Send {
 
     fn load_vector(&mut self, name: &str, values: &[f32]) -> Result<Vector>;
 
+    /// Makes this one rank of a tensor split, before [`Backend::prepare`], which all ranks then call together.
+    fn join(&mut self, _peers: Box<dyn Peers>) -> Result<()> {
+        Err(Error::Unsupported("a tensor split".into()))
+    }
+
     /// Takes the one program that this backend will run, after all of its weights are loaded.
     fn prepare(&mut self, program: Program, limits: Limits) -> Result<()>;
 
-    /// Starts the program on a batch. `input` fills the program's input buffer, row by row.
-    fn submit(&mut self, batch: &Batch, input: &[f32]) -> Result<()>;
+    /// Starts the program on a batch. `input` fills the program's input buffer, row by row. Taps are in
+    /// the order of their operations.
+    fn submit(&mut self, batch: &Batch, input: &[f32], taps: &[Tap]) -> Result<()>;
 
     /// Waits for the oldest batch that has not been collected.
     fn collect(&mut self) -> Result<Output>;
@@ -60,9 +73,24 @@ pub trait Backend: Send {
     /// Names the kernels that the prepared program runs.
     fn kernels(&self) -> Vec<String>;
 
-    /// Flips one bit where it is kept on the device.
-    #[cfg(test)]
-    fn corrupt(&mut self, target: crate::conformance::Target);
+    /// Names the code that runs operation `op` on so many rows, or draws. Operations that run the same code have the
+    /// same name, and above [`tandem_step::DECODE_ROWS`] the count makes no difference.
+    fn kernel(&self, _op: usize, _phase: Phase, _rows: usize) -> String {
+        String::new()
+    }
+
+    /// Runs these operations in this phase by plain code from now on. No batch may be in flight.
+    fn use_plain(&mut self, _ops: &[usize], _phase: Phase) -> Result<()> {
+        Err(Error::Unsupported("a plain kernel".into()))
+    }
+
+    /// The bytes that it holds on the device.
+    fn allocated(&self) -> u64 {
+        0
+    }
+
+    #[cfg(any(test, feature = "faults"))]
+    fn damage(&mut self, damage: crate::Damage);
 
     /// Whether the guard regions on both sides of every writable buffer are as they were made.
     #[cfg(test)]

@@ -1,6 +1,9 @@
 //! A step that has been checked against a stage's limits, so that kernels may index by it.
 
-use tandem_step::{DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, Phase, Sequence, Step};
+use tandem_step::{
+    DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, Phase, Sampling, Sequence, StateCopy,
+    Steering, Step,
+};
 
 use crate::{Error, Result};
 
@@ -28,7 +31,15 @@ impl PageTables {
         };
         require((1..=most).contains(&step.rows()), "it has no rows, or too many")?;
         require(step.sequences.len() <= DECODE_ROWS, "it has too many sequences")?;
+        let draws: usize = step.sequences.iter().map(|sequence| sequence.draws.len()).sum();
+        require(draws <= DECODE_ROWS, "it has too many draws")?;
+        let states = self.limits.slots + self.limits.snapshots;
+        let copies = |copy: &StateCopy| copy.from != copy.to && (copy.from.max(copy.to) as usize) < states;
+        require(step.copies.iter().all(copies), "a state that it copies is out of range")?;
         for (index, sequence) in step.sequences.iter().enumerate() {
+            let most_guesses =
+                if step.phase == Phase::Decode { sequence.tokens.len().saturating_sub(1) } else { 0 };
+            require(sequence.guesses as usize <= most_guesses, "a sequence has too many guesses")?;
             require(
                 step.sequences[..index].iter().all(|other| other.slot != sequence.slot),
                 "a slot repeats",
@@ -46,7 +57,7 @@ impl PageTables {
     }
 
     fn extend(&mut self, sequence: &Sequence) -> Result<()> {
-        let Sequence { slot, start, tokens, new_pages, sampling } = sequence;
+        let Sequence { slot, start, tokens, new_pages, draws, .. } = sequence;
         let known = |&token: &u32| (token as usize) < self.vocab || token == LAST_SAMPLED;
         require(
             !tokens.is_empty() && tokens.iter().all(known),
@@ -54,13 +65,17 @@ impl PageTables {
         )?;
         require((*slot as usize) < self.limits.slots, "a slot is out of range")?;
         require(new_pages.iter().all(|&page| (page as usize) < self.limits.pages), "a page is out of range")?;
-        let alternatives = sampling.and_then(|sampling| sampling.logprobs).unwrap_or(0);
+        require(draws.len() <= tokens.len(), "a sequence has more draws than rows")?;
+        let steered = draws.iter().all(|draw| draw.steering.fits(self.vocab));
+        require(steered, "a draw is steered outside the vocabulary")?;
+        let alternatives = draws.iter().filter_map(|draw| draw.sampling.logprobs).max().unwrap_or(0);
         require(usize::from(alternatives) <= MAX_TOP_LOGPROBS, "it asks for too many log probabilities")?;
 
         let table = &mut self.tables[*slot as usize];
-        let kept = (*start as usize).div_ceil(PAGE_TOKENS);
         let needed = (*start as usize + tokens.len()).div_ceil(PAGE_TOKENS);
-        let covered = kept <= table.len() && kept + new_pages.len() == needed && needed <= self.limits.pages;
+        let kept = needed.wrapping_sub(new_pages.len());
+        let covered =
+            kept <= table.len().min((*start as usize).div_ceil(PAGE_TOKENS)) && needed <= self.limits.pages;
         require(covered, "a sequence's pages do not match its positions")?;
         table.truncate(kept);
         table.extend(new_pages);
@@ -85,6 +100,10 @@ pub(crate) struct Row<'a> {
 impl<'a> Batch<'a> {
     pub(crate) fn phase(&self) -> Phase {
         self.step.phase
+    }
+
+    pub(crate) fn copies(&self) -> &'a [StateCopy] {
+        &self.step.copies
     }
 
     pub(crate) fn row_count(&self) -> usize {
@@ -113,19 +132,25 @@ impl<'a> Batch<'a> {
     }
 
     /// The rows after which a token is drawn.
-    pub(crate) fn draws(&self) -> impl Iterator<Item = Draw> + use<'a> {
-        self.sequences().filter_map(|(first, sequence, _)| {
-            let last = sequence.tokens.len() - 1;
-            let (slot, position) = (sequence.slot as usize, sequence.start as usize + last);
-            sequence.sampling.map(|sampling| Draw { row: first + last, slot, position, sampling })
+    pub(crate) fn draws(&self) -> impl Iterator<Item = Draw<'a>> + use<'a> {
+        self.sequences().flat_map(|(first, sequence, _)| {
+            let rows = sequence.tokens.len() - sequence.draws.len()..;
+            sequence.draws.iter().zip(rows).map(move |(draw, row)| Draw {
+                row: first + row,
+                slot: sequence.slot as usize,
+                position: sequence.start as usize + row,
+                sampling: draw.sampling,
+                steering: &draw.steering,
+            })
         })
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Draw {
+pub(crate) struct Draw<'a> {
     pub row: usize,
     pub slot: usize,
     pub position: usize,
-    pub sampling: tandem_step::Sampling,
+    pub sampling: Sampling,
+    pub steering: &'a Steering,
 }

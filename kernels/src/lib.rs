@@ -11,17 +11,25 @@ mod checksum;
 mod conformance;
 mod cpu;
 mod cuda;
+#[cfg(any(test, feature = "faults"))]
+mod damage;
 mod device;
+mod peers;
 mod program;
 mod reference;
 mod sampling;
+mod tap;
 
 pub use backend::{Backend, Error, Output, Result};
 pub use batch::{Batch, PageTables};
 pub use cpu::Cpu;
 pub use cuda::Cuda;
+#[cfg(any(test, feature = "faults"))]
+pub use damage::{Damage, Target};
 pub use device::{Device, Probe};
+pub use peers::Peers;
 pub use program::{
     Attend, Buffer, ExpertSet, Heads, Matrix, Mixture, Norm, Op, Operand, Parts, Program, Recur, Vector,
 };
 pub use reference::Reference;
+pub use tap::{Recording, Tap};

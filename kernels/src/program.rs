@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use tandem_model::{Delta, Rope, Tensor};
+use tandem_step::KvType;
 
 /// A loaded matrix. Backends number them from zero, in the order of loading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +68,7 @@ impl Heads {
     }
 }
 
-/// Norms and turns queries and keys, adds keys and values to this operation's own f16 cache, and attends
+/// Norms and turns queries and keys, adds keys and values to this operation's own cache, and attends
 /// causally.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attend {
@@ -76,6 +77,7 @@ pub struct Attend {
     /// Each row holds all query heads, then the key heads, then the value heads, and then the gates.
     pub qkv: Buffer,
     pub heads: Heads,
+    pub kv: KvType,
     /// For each query head and each key head, before rope.
     pub norms: Option<[Norm; 2]>,
     /// Multiplies the scores.
@@ -85,7 +87,7 @@ pub struct Attend {
     pub output: Operand,
 }
 
-/// Gated DeltaNet. It keeps an f32 state for each slot, which a row at position 0 starts afresh.
+/// Gated DeltaNet. It keeps an f32 state for each slot and snapshot. A row at position 0 starts its slot's afresh.
 ///
 /// Queries, keys and values go through the causal convolution and SiLU; queries and keys are then scaled to
 /// unit length, and queries by `1 / sqrt(128)` more. For each value head, with its key head's `q` and `k`:
@@ -191,8 +193,16 @@ pub enum Op {
         matrix: Matrix,
         residual: Buffer,
     },
-    /// Draws a token from `matrix · norm(input)` for the last row of each sequence that has a `sampling`,
-    /// and keeps it as the slot's last sampled token. It uses the decode kernels in either phase.
+    /// Joins the ranks of a tensor split, which all then hold the same bits. The program's first gives each the
+    /// first rank's residual. Each later one takes what every rank has added since the last, which is its residual
+    /// less the last result, and adds those to that result in the order of the ranks.
+    Sum {
+        /// Names it in verdicts.
+        name: String,
+        residual: Buffer,
+    },
+    /// Makes each of the batch's draws from `matrix · norm(input)`, and keeps a slot's last as its last sampled
+    /// token. It uses the decode kernels in either phase. See [`Program::vocabulary_shares`].
     Sample {
         input: Buffer,
         norm: Norm,
@@ -208,6 +218,11 @@ pub struct Program {
     /// Returned after the last operation.
     pub output: Option<Buffer>,
     pub rope: Rope,
+    /// The rows of each rank's [`Op::Sample`] matrix, if ranks share the head. The first rank gathers the logits,
+    /// and it alone draws. All but the last share are multiples of [`Parts::ALIGNMENT`].
+    pub vocabulary_shares: Vec<usize>,
+    /// If false, kernels need not sum what they read, and no checksum is a fault.
+    pub checked: bool,
     /// The width of each [`Buffer`].
     pub(crate) buffers: Vec<usize>,
     /// The width of each [`Operand`].
@@ -216,7 +231,16 @@ pub struct Program {
 
 impl Program {
     pub fn new(rope: Rope) -> Self {
-        Self { input: None, ops: Vec::new(), output: None, rope, buffers: Vec::new(), operands: Vec::new() }
+        Self {
+            input: None,
+            ops: Vec::new(),
+            output: None,
+            rope,
+            vocabulary_shares: Vec::new(),
+            checked: true,
+            buffers: Vec::new(),
+            operands: Vec::new(),
+        }
     }
 
     pub fn buffer(&mut self, width: usize) -> Buffer {

@@ -6,7 +6,7 @@
 
 use std::cmp::Ordering;
 
-use tandem_step::{Fault, Logprobs, Sampled};
+use tandem_step::{Logprobs, Sampled};
 
 use crate::batch::Draw;
 use crate::checksum::checksum;
@@ -20,27 +20,39 @@ fn mix(bits: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-impl Draw {
+impl Draw<'_> {
     /// What the noise of every token in this draw comes from.
     pub fn noise_key(&self) -> u64 {
         mix(mix(self.sampling.seed).wrapping_add(GOLDEN.wrapping_mul(self.position as u64 + 1)))
     }
 
-    pub fn sample(&self, logits: &[f32]) -> Result<Sampled, Fault> {
+    /// `None` if a logit is not finite.
+    pub fn sample(&self, logits: &[f32]) -> Option<Sampled> {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-            return Err(Fault::NotFinite);
+            return None;
         }
-        let most = logits.iter().copied().fold(f32::MIN, f32::max);
-        let likeliest = logits.iter().position(|&logit| logit == most).expect("the maximum is a logit");
-        let token =
-            if self.sampling.temperature > 0.0 { self.with_noise(logits, likeliest) } else { likeliest };
+        let token = if self.steering.is_none() {
+            self.choose(logits)
+        } else {
+            let mut steered = vec![0.0; logits.len()];
+            self.steering.offsets(&mut steered);
+            steered.iter_mut().zip(logits).for_each(|(offset, logit)| *offset += logit);
+            self.choose(&steered)
+        };
         let logprobs = self.sampling.logprobs.map(|count| {
+            let most = logits.iter().copied().fold(f32::MIN, f32::max);
             let total = logits.iter().map(|logit| f64::from((logit - most).exp())).sum::<f64>();
             let logprob = |token: usize| logits[token] - most - total.ln() as f32;
             let top = largest(logits, count.into()).into_iter().map(|token| (token as u32, logprob(token)));
             Logprobs { chosen: logprob(token), top: top.collect(), logits_sum: checksum(logits) }
         });
-        Ok(Sampled { token: token as u32, logprobs })
+        Some(Sampled { token: token as u32, logprobs })
+    }
+
+    fn choose(&self, logits: &[f32]) -> usize {
+        let most = logits.iter().copied().fold(f32::MIN, f32::max);
+        let likeliest = logits.iter().position(|&logit| logit == most).expect("a token is allowed");
+        if self.sampling.temperature > 0.0 { self.with_noise(logits, likeliest) } else { likeliest }
     }
 
     fn with_noise(&self, logits: &[f32], likeliest: usize) -> usize {
@@ -117,7 +129,7 @@ mod tests {
         const DRAWS: usize = 40_000;
         let mut counts = [0; 5];
         for position in 0..DRAWS {
-            let draw = Draw { row: 0, slot: 0, position, sampling };
+            let draw = Draw { row: 0, slot: 0, position, sampling, steering: &Default::default() };
             counts[draw.sample(&PROBABILITIES.map(f32::ln)).unwrap().token as usize] += 1;
         }
         for (count, weight) in counts.into_iter().zip(weights) {
@@ -148,8 +160,11 @@ mod tests {
     fn logprobs_ignore_temperature_and_filters() {
         let sampling = Sampling { temperature: 3.0, top_k: 1, logprobs: Some(2), ..Sampling::GREEDY };
         let logits = PROBABILITIES.map(|p| p.ln() + 9.0);
-        let logprobs =
-            Draw { row: 0, slot: 0, position: 0, sampling }.sample(&logits).unwrap().logprobs.unwrap();
+        let logprobs = Draw { row: 0, slot: 0, position: 0, sampling, steering: &Default::default() }
+            .sample(&logits)
+            .unwrap()
+            .logprobs
+            .unwrap();
         assert_eq!(logprobs.top.iter().map(|top| top.0).collect::<Vec<_>>(), [1, 3]);
         assert!((logprobs.chosen.exp() - 0.4).abs() < 1e-5 && (logprobs.top[1].1.exp() - 0.3).abs() < 1e-5);
     }

@@ -3,7 +3,7 @@
 /// Control of a cluster.
 pub mod cluster {
     /// Raised whenever a control message, a frame or the model description changes its meaning.
-    pub const PROTOCOL: u32 = 1;
+    pub const PROTOCOL: u32 = 2;
 
     tonic::include_proto!("tandem.cluster");
 }

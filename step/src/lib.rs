@@ -1,12 +1,15 @@
 //! The words that the coordinator, the links and the kernels share: a step, how to sample, and a verdict.
 
+mod fault;
+
+pub use fault::Fault;
 use serde::{Deserialize, Serialize};
 
 /// Tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
 /// A prompt is cut into steps only at multiples of this, so that DeltaNet's chunks do not move with the cuts.
 pub const PREFILL_ALIGNMENT: usize = 16;
-/// The most rows in a [`Phase::Decode`] step, and the most sequences in any step.
+/// The most rows in a [`Phase::Decode`] step, and the most sequences or draws in any step.
 pub const DECODE_ROWS: usize = 16;
 /// The most alternatives that may be reported for one token.
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -31,6 +34,28 @@ pub struct Limits {
     pub pages: usize,
     /// Sequences that hold pages at one time.
     pub slots: usize,
+    /// Recurrent states that are only kept. They are numbered after the slots.
+    pub snapshots: usize,
+}
+
+/// How the KV cache stores a head's key or value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum KvType {
+    #[default]
+    F16,
+    /// An `f32` scale, which is the largest magnitude over 127, and each value over it, rounded to the nearest `i8`.
+    Q8,
+}
+
+/// How much a worker checks its own work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verify {
+    Off,
+    /// Checksums at every read, a self-test, and sampled audits.
+    #[default]
+    Standard,
+    /// And every operation of every step is computed again.
+    Full,
 }
 
 /// One pass through the model.
@@ -38,26 +63,103 @@ pub struct Limits {
 pub struct Step {
     pub phase: Phase,
     pub sequences: Vec<Sequence>,
+    /// Made in order, before any row runs.
+    pub copies: Vec<StateCopy>,
+}
+
+/// Copies all recurrent state from one slot or snapshot to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateCopy {
+    pub from: u32,
+    pub to: u32,
 }
 
 impl Step {
+    pub fn new(phase: Phase, sequences: Vec<Sequence>) -> Self {
+        Self { phase, sequences, copies: Vec::new() }
+    }
+
     pub fn rows(&self) -> usize {
         self.sequences.iter().map(|sequence| sequence.tokens.len()).sum()
     }
 }
 
 /// One sequence's consecutive rows in a step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sequence {
     /// Names the sequence's page table and last sampled token on each stage.
     pub slot: u32,
-    /// The position of the first of `tokens`.
+    /// The position of the first of `tokens`. It may go back: KV from there on is written anew. Recurrent state
+    /// cannot, so with it this is zero or where the slot's state stands.
     pub start: u32,
     pub tokens: Vec<u32>,
-    /// Pages that follow those which hold the positions before `start`.
+    /// The last of the pages that hold all positions up to the end of `tokens`. The slot keeps its earlier ones.
     pub new_pages: Vec<u32>,
-    /// Present if a token is to be drawn after the last row.
-    pub sampling: Option<Sampling>,
+    /// In decode, the rows at the end that may be wrong, which are never all. Recurrent state stays before them.
+    pub guesses: u32,
+    /// One for each of the last rows, in order: how to draw the token that follows it.
+    pub draws: Vec<Draw>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Draw {
+    pub sampling: Sampling,
+    pub steering: Steering,
+}
+
+impl From<Sampling> for Draw {
+    fn from(sampling: Sampling) -> Self {
+        Self { sampling, steering: Steering::default() }
+    }
+}
+
+/// Changes to one draw's logits, before temperature and filters. Reported log probabilities ignore them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Steering {
+    /// Finite amounts that are added to tokens' logits. A token may repeat.
+    pub biases: Vec<(u32, f32)>,
+    pub allowed: Allowed,
+}
+
+/// The tokens that may be drawn, of which there is at least one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Allowed {
+    #[default]
+    All,
+    Only(u32),
+    /// Token `t` is bit `t % 32` of word `t / 32`. Missing words are zero.
+    Mask(Vec<u32>),
+}
+
+impl Allowed {
+    pub fn contains(&self, token: u32) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(only) => token == *only,
+            Self::Mask(words) => {
+                words.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+            }
+        }
+    }
+}
+
+impl Steering {
+    pub fn is_none(&self) -> bool {
+        self.biases.is_empty() && self.allowed == Allowed::All
+    }
+
+    pub fn fits(&self, vocab: usize) -> bool {
+        let biases = self.biases.iter().all(|&(token, bias)| (token as usize) < vocab && bias.abs() <= 1e9);
+        biases && (0..vocab as u32).any(|token| self.allowed.contains(token))
+    }
+
+    /// Writes what is added to each logit, which for a token that is not allowed is minus infinity.
+    pub fn offsets(&self, offsets: &mut [f32]) {
+        for (token, offset) in (0..).zip(&mut *offsets) {
+            *offset = if self.allowed.contains(token) { 0.0 } else { f32::NEG_INFINITY };
+        }
+        self.biases.iter().for_each(|&(token, bias)| offsets[token as usize] += bias);
+    }
 }
 
 /// How to draw a token. Temperature applies first, then `top_k`, `top_p` and `min_p`; ties are kept.
@@ -93,17 +195,4 @@ pub struct Logprobs {
     pub top: Vec<(u32, f32)>,
     /// The wrapping sum of the bits of every logit, by which two runs can be compared.
     pub logits_sum: u32,
-}
-
-/// Why a step's result must not be used. A step with no fault has a clean verdict.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Fault {
-    #[error("the weights {0} do not match their checksum")]
-    Weights(String),
-    #[error("the KV cache {0} does not match its checksums")]
-    Cache(String),
-    #[error("the recurrent state {0} does not match its checksums")]
-    State(String),
-    #[error("the model computed a value that is not finite")]
-    NotFinite,
 }

@@ -20,11 +20,14 @@ const ANSWER_TOKENS: usize = 24;
 
 fn requests(spec: &ModelSpec) -> [Request; PROMPT_TOKENS.len()] {
     let mut rng = fastrand::Rng::with_seed(2);
-    PROMPT_TOKENS.map(|length| Request {
-        prompt: (0..length.min(spec.context - ANSWER_TOKENS)).map(|_| rng.u32(..spec.vocab as u32)).collect(),
-        max_tokens: Some(ANSWER_TOKENS),
-        sampling: Sampling { temperature: 1.0, seed: rng.u64(..), logprobs: Some(5), ..Sampling::GREEDY },
-        stop_tokens: Vec::new(),
+    PROMPT_TOKENS.map(|length| {
+        let prompt =
+            (0..length.min(spec.context - ANSWER_TOKENS)).map(|_| rng.u32(..spec.vocab as u32)).collect();
+        Request::new(
+            prompt,
+            Some(ANSWER_TOKENS),
+            Sampling { temperature: 1.0, seed: rng.u64(..), logprobs: Some(5), ..Sampling::GREEDY },
+        )
     })
 }
 

@@ -8,7 +8,7 @@ use tandem_model::{Model, ModelSpec};
 use tandem_step::{Limits, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
 use tandem_worker::build_program;
 
-const LIMITS: Limits = Limits { rows: 128, pages: 4, slots: 1 };
+const LIMITS: Limits = Limits { rows: 128, pages: 4, slots: 1, snapshots: 0 };
 
 #[derive(Deserialize)]
 pub struct Record {
@@ -33,16 +33,23 @@ impl Record {
         let program = build_program(backend, spec, 0..spec.layers.len(), &mut |name| Ok(model.tensor(name)?));
         backend.prepare(program.unwrap(), LIMITS).unwrap();
         let mut tables = PageTables::new(LIMITS, spec.vocab);
-        let sampling = Some(Sampling { logprobs: Some(spec.vocab as u8), ..Sampling::GREEDY });
+        let sampling = Sampling { logprobs: Some(spec.vocab as u8), ..Sampling::GREEDY };
         let (mut start, mut distance) = (0u32, 0f32);
         for (phase, chunks) in [(Phase::Prefill, &self.prefill), (Phase::Decode, &self.decode)] {
             for Chunk { tokens, logprobs } in chunks {
                 let end = start + tokens.len() as u32;
                 let new_pages =
                     (start.div_ceil(PAGE_TOKENS as u32)..end.div_ceil(PAGE_TOKENS as u32)).collect();
-                let sequence = Sequence { slot: 0, start, tokens: tokens.clone(), new_pages, sampling };
-                let step = Step { phase, sequences: vec![sequence] };
-                backend.submit(&tables.admit(&step).unwrap(), &[]).unwrap();
+                let sequence = Sequence {
+                    slot: 0,
+                    start,
+                    tokens: tokens.clone(),
+                    new_pages,
+                    guesses: 0,
+                    draws: vec![sampling.into()],
+                };
+                let step = Step::new(phase, vec![sequence]);
+                backend.submit(&tables.admit(&step).unwrap(), &[], &[]).unwrap();
                 let output = backend.collect().unwrap();
                 assert_eq!(output.faults, []);
                 let found = &output.sampled[0].logprobs.as_ref().unwrap().top;

@@ -21,6 +21,8 @@ pub struct Frame {
     /// The activations that the next stage starts from.
     #[serde(skip)]
     pub rows: Vec<f32>,
+    /// Their checksum, as the device that made them took it.
+    pub rows_sum: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,8 +31,8 @@ pub enum Cargo {
     Step(Step),
     /// The last stage is done, and every verdict was clean.
     Sampled(Vec<Sampled>),
-    /// Later stages pass this on without running the step.
-    Faulted { stage: u32, faults: Vec<Fault> },
+    /// Later stages pass this on without running the step. `seat` counts the ranks of all stages, in order.
+    Faulted { seat: u32, faults: Vec<Fault> },
 }
 
 fn broken(error: std::io::Error) -> LinkError {
@@ -87,6 +89,7 @@ mod tests {
             number: 5,
             cargo: Cargo::Sampled(vec![Sampled { token: 9, logprobs: None }]),
             rows: vec![1.5, -2.0],
+            rows_sum: 7,
         };
         let mut wire = Vec::new();
         write(&mut wire, &frame, &frame.rows).await.unwrap();

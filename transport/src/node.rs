@@ -257,6 +257,7 @@ mod tests {
             number,
             cargo: Cargo::Sampled(Vec::new()),
             rows: (0..300_000).map(|value| value as f32).collect(),
+            rows_sum: 0,
         }
     }
 

@@ -152,6 +152,7 @@ impl Pass<'_> {
             name: name("attn"),
             qkv,
             heads,
+            kv: tandem_step::KvType::F16,
             norms,
             scale,
             gated,

@@ -72,7 +72,13 @@ impl Worker {
         let (reports, stream) = mpsc::unbounded_channel();
         let session = Session { worker: self.clone(), node, reports };
         let (name, device) = (self.name.clone(), Some(self.description.clone()));
-        session.report(Kind::Hello(Hello { protocol: PROTOCOL, name, device, link_port: link_port.into() }));
+        session.report(Kind::Hello(Hello {
+            protocol: PROTOCOL,
+            name,
+            device,
+            link_port: link_port.into(),
+            link: None,
+        }));
         (session, stream.into())
     }
 
@@ -167,10 +173,12 @@ impl Session {
         };
         let mut backend = self.worker.device.open()?;
         let program = build_program(&mut *backend, &spec, layers.clone(), &mut fetch)?;
-        let limits = Limits { rows: rows as usize, pages: pages as usize, slots: slots as usize };
+        let limits =
+            Limits { rows: rows as usize, pages: pages as usize, slots: slots as usize, snapshots: 0 };
         backend.prepare(program, limits)?;
         tracing::info!(worker = self.worker.name, "layers {} to {} are loaded", layers.start, layers.end - 1);
-        self.report(Kind::Ready(Ready { plan, kernels: backend.kernels() }));
+        self.report(Kind::Kernels(cluster::Kernels { plan, names: backend.kernels() }));
+        self.report(Kind::Ready(Ready { plan, allocated_bytes: backend.allocated() }));
         Ok(Stage {
             index: stage,
             last: layers.end == spec.layers.len(),

@@ -24,7 +24,7 @@ impl Stage {
             if running.is_empty() || (running.len() < self.backend.queue_depth() && !inbox.is_empty()) {
                 let frame = inbox.blocking_receive()?;
                 if let Cargo::Step(step) = &frame.cargo {
-                    self.backend.submit(&self.tables.admit(step)?, &frame.rows)?;
+                    self.backend.submit(&self.tables.admit(step)?, &frame.rows, &[])?;
                 }
                 running.push_back(frame);
             } else if let Some(frame) = running.pop_front() {
@@ -37,9 +37,9 @@ impl Stage {
         if !matches!(frame.cargo, Cargo::Step(_)) {
             return Ok(frame);
         }
-        let Output { rows, sampled, faults } = self.backend.collect()?;
+        let Output { rows, sampled, faults, .. } = self.backend.collect()?;
         Ok(if !faults.is_empty() {
-            Frame { cargo: Cargo::Faulted { stage: self.index, faults }, rows: Vec::new(), ..frame }
+            Frame { cargo: Cargo::Faulted { seat: self.index, faults }, rows: Vec::new(), ..frame }
         } else if self.last {
             Frame { cargo: Cargo::Sampled(sampled), rows, ..frame }
         } else {

@@ -45,7 +45,10 @@ async fn a_chat_request_reaches_the_coordinator_and_is_answered() {
         Sampling { temperature: 0.5, top_k: 7, top_p: 0.75, min_p: 0.25, seed: u64::MAX - 1, logprobs: None };
     let (prompt, stop_tokens) =
         (encode(&byte_level(), "system: a;user: b\nc;"), byte_level().stop_tokens().into());
-    assert_eq!(request, Request { prompt, max_tokens: Some(9), sampling, stop_tokens });
+    assert_eq!(
+        (request.prompt.clone(), request.max_tokens, request.sampling, request.stop_tokens),
+        (prompt, Some(9), sampling, stop_tokens)
+    );
 
     let (reply, prompt) = (reply.json(), request.prompt.len());
     assert_eq!([&reply["object"], &reply["model"]], ["chat.completion", "tiny"]);

@@ -54,7 +54,9 @@ impl Script {
                 logits_sum: 0,
             });
             let finish = finish.filter(|_| index + 1 == tokens.len());
-            events.send(Ok(Event { sampled: Sampled { token, logprobs }, finish })).unwrap();
+            events
+                .send(Ok(Event { sampled: Sampled { token, logprobs }, finish, cached_tokens: 0 }))
+                .unwrap();
         }
         reply.send(Ok(generation)).unwrap();
         (request, events)

@@ -38,7 +38,7 @@ struct Toy {
 impl Toy {
     fn run(&mut self, step: &Step) -> Vec<Sampled> {
         let mut sampled = Vec::new();
-        for Sequence { slot, start, tokens, new_pages, sampling } in &step.sequences {
+        for Sequence { slot, start, tokens, new_pages, draws, .. } in &step.sequences {
             let (slot, start) = (*slot as usize, *start as usize);
             self.tables[slot].truncate(start.div_ceil(PAGE_TOKENS));
             self.tables[slot].extend(new_pages);
@@ -49,7 +49,7 @@ impl Toy {
                     entry(if token == LAST_SAMPLED { self.last[slot] } else { token }, step.phase),
                 );
             }
-            if sampling.is_some() {
+            if !draws.is_empty() {
                 self.last[slot] =
                     draw((0..start + tokens.len()).map(|position| self.cache[&place(position)]));
                 sampled.push(Sampled { token: self.last[slot], logprobs: None });
@@ -60,14 +60,15 @@ impl Toy {
 }
 
 fn request(prompt: Vec<u32>, max_tokens: Option<usize>) -> Request {
-    Request { prompt, max_tokens, sampling: Sampling::GREEDY, stop_tokens: vec![STOP] }
+    Request { stop_tokens: vec![STOP], ..Request::new(prompt, max_tokens, Sampling::GREEDY) }
 }
 
 #[test]
 fn answers_do_not_depend_on_crowding_evictions_or_stages() {
     for seed in 0..60 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let limits = Limits { rows: rng.usize(DECODE_ROWS..100), pages: rng.usize(1..24), slots: SLOTS };
+        let limits =
+            Limits { rows: rng.usize(DECODE_ROWS..100), pages: rng.usize(1..24), slots: SLOTS, snapshots: 0 };
         let context = limits.pages * PAGE_TOKENS - rng.usize(..9);
         let mut scheduler = Scheduler::new(limits, context, VOCAB, rng.usize(1..4));
         let (mut toy, mut pipeline, mut open) = (Toy::default(), VecDeque::new(), HashMap::new());
@@ -77,7 +78,7 @@ fn answers_do_not_depend_on_crowding_evictions_or_stages() {
                 let prompt = (0..rng.usize(1..context.min(150))).map(|_| rng.u32(..VOCAB as u32)).collect();
                 let request = request(prompt, rng.bool().then(|| rng.usize(1..90)));
                 open.insert(
-                    scheduler.submit(request.clone()).unwrap(),
+                    scheduler.submit(self::request(request.prompt.clone(), request.max_tokens)).unwrap(),
                     (expected(&request, context), Vec::new()),
                 );
             }
@@ -113,7 +114,8 @@ fn answers_do_not_depend_on_crowding_evictions_or_stages() {
 
 #[test]
 fn bad_requests_are_refused_with_the_cause() {
-    let mut scheduler = Scheduler::new(Limits { rows: 16, pages: 1, slots: SLOTS }, 50, VOCAB, 1);
+    let mut scheduler =
+        Scheduler::new(Limits { rows: 16, pages: 1, slots: SLOTS, snapshots: 0 }, 50, VOCAB, 1);
     let mut refusal = |request| scheduler.submit(request).unwrap_err().to_string();
     assert!(refusal(request(vec![1; 50], None)).contains("has 50 tokens, but the context holds 50"));
     assert!(refusal(request(Vec::new(), None)).contains("empty"));

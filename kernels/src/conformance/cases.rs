@@ -9,7 +9,8 @@ pub use super::hybrids::{
     flipped_bits_in_hybrids_are_faults, mixes_experts, mixes_experts_of_every_format, recurs_over_slots,
 };
 use super::rig::{Builder, Pair, Rig, Span, VOCAB, assert_close, span};
-use super::{Subject, Target, reference};
+use super::{Subject, reference};
+use crate::Target;
 use crate::{Attend, Heads, Matrix, Op, Vector};
 
 const ROWS: usize = 277;
@@ -115,7 +116,16 @@ fn attention(
         let norms = normed.then(|| [b.norm("query norm", heads.size), b.norm("key norm", heads.size)]);
         b.alone(
             qkv,
-            Op::Attend(Attend { name: "cache".into(), qkv, heads, norms, scale, gated, output }),
+            Op::Attend(Attend {
+                kv: tandem_step::KvType::F16,
+                name: "cache".into(),
+                qkv,
+                heads,
+                norms,
+                scale,
+                gated,
+                output,
+            }),
             output,
         );
     };
@@ -228,6 +238,7 @@ fn model(b: &mut Builder) {
         let ops = [
             Op::Project { input: residual, norm, matrix, bias, output: qkv },
             Op::Attend(Attend {
+                kv: tandem_step::KvType::F16,
                 name: "cache".into(),
                 qkv,
                 heads,
@@ -331,17 +342,17 @@ pub fn flipped_bits_are_faults(subject: &Subject) {
     let targets = (matrices.map(|(index, name)| (Target::Matrix(Matrix(index)), weights(name))))
         .chain(vectors.map(|(index, name)| (Target::Vector(Vector(index)), weights(name))))
         .chain(
-            [Target::Keys { page: page[0] }, Target::Values { page: page[1] }]
+            [Target::Keys { cache: 0, page: page[0] }, Target::Values { cache: 0, page: page[1] }]
                 .map(|target| (target, Fault::Cache("cache".into()))),
         );
     for (target, fault) in targets {
         // The first token's embedding is read although nothing is drawn.
         let next = [Span { token: Some(0), ..span(0, 70..71) }];
-        rig.backend.corrupt(target);
+        rig.backend.damage(crate::Damage::Flip { target, bit: 0 });
         for phase in [Prefill, Decode] {
             assert_eq!(rig.run(phase, &next).faults, std::slice::from_ref(&fault), "{target:?} in {phase:?}");
         }
-        rig.backend.corrupt(target);
+        rig.backend.damage(crate::Damage::Flip { target, bit: 0 });
         assert_eq!(rig.run(Decode, &next).faults, [], "{target:?} after repair");
     }
 }
@@ -362,7 +373,7 @@ fn check_not_finite(subject: &Subject, model: fn(&mut Builder)) {
         // The bad row reaches the drawn one only through the cache.
         let output =
             rig.run_changed(phase, &[drawing(SCORED, span(0, 0..9))], |input| input[3 * 256 + 77] = value);
-        assert_eq!(output.faults, [Fault::NotFinite], "{phase:?}");
+        assert_eq!(output.faults, [Fault::NotFinite("output".into())], "{phase:?}");
         // What it left in the page must not reach the next sequence there.
         assert_eq!(rig.run(phase, &[drawing(SCORED, span(0, 0..2))]).faults, []);
     }

@@ -6,7 +6,8 @@ use tandem_step::Phase::{Decode, Prefill};
 
 use super::cases::ragged;
 use super::rig::{Builder, Pair, Rig, VOCAB, span};
-use super::{Subject, Target, random};
+use super::{Subject, random};
+use crate::Target;
 use crate::{Buffer, ExpertSet, Matrix, Mixture, Norm, Op, Parts, Recur, Vector};
 
 fn recur(b: &mut Builder, heads: Delta) -> Recur {
@@ -197,19 +198,19 @@ pub fn flipped_bits_in_hybrids_are_faults(subject: &Subject) {
     let targets = (matrices.map(|(index, name)| (Target::Matrix(Matrix(index)), weights(name))))
         .chain(vectors.map(|(index, name)| (Target::Vector(Vector(index)), weights(name))))
         .chain(
-            [Target::State { slot: 2 }, Target::History { slot: 2 }]
+            [Target::State { state: 0, slot: 2 }, Target::History { state: 0, slot: 2 }]
                 .map(|target| (target, Fault::State("state".into()))),
         );
     for (target, fault) in targets {
         for phase in [Prefill, Decode] {
             assert_eq!(rig.run(Prefill, &[span(2, 0..9)]).faults, [], "before {target:?}");
-            rig.backend.corrupt(target);
+            rig.backend.damage(crate::Damage::Flip { target, bit: 0 });
             assert_eq!(
                 rig.run(phase, &[span(2, 9..10)]).faults,
                 std::slice::from_ref(&fault),
                 "{target:?} in {phase:?}"
             );
-            rig.backend.corrupt(target);
+            rig.backend.damage(crate::Damage::Flip { target, bit: 0 });
         }
     }
 }

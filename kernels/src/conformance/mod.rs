@@ -8,30 +8,7 @@ mod hybrids;
 mod random;
 mod rig;
 
-use crate::{Backend, Matrix, Reference, Vector};
-
-/// Where [`Backend::corrupt`] flips a bit.
-#[derive(Clone, Copy, Debug)]
-pub enum Target {
-    /// Somewhere in what the first row, of the first expert if there are experts, is computed from.
-    Matrix(Matrix),
-    Vector(Vector),
-    /// In the first attention operation's cache, the keys of the page's first token.
-    Keys {
-        page: u32,
-    },
-    Values {
-        page: u32,
-    },
-    /// In the first DeltaNet operation, a head's matrix.
-    State {
-        slot: u32,
-    },
-    /// There, the inputs that the convolution keeps.
-    History {
-        slot: u32,
-    },
-}
+use crate::{Backend, Reference};
 
 pub(crate) struct Subject {
     pub open: Box<dyn Fn() -> Box<dyn Backend>>,

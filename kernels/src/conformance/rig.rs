@@ -90,7 +90,7 @@ impl Rig {
         build(&mut builder);
         let Builder { mut backend, program, mut rng } = builder;
         let input_width = program.input.map_or(0, |buffer| program.buffers[buffer.0]);
-        let limits = Limits { rows, pages, slots: SLOTS };
+        let limits = Limits { rows, pages, slots: SLOTS, snapshots: 2 };
         backend.prepare(program, limits).unwrap();
         let mut free: Vec<u32> = (0..pages as u32).collect();
         rng.shuffle(&mut free);
@@ -121,11 +121,18 @@ impl Rig {
                 tokens.push(token.unwrap_or(rng.u32(..VOCAB as u32)));
                 input.extend(random::values(&mut rng, self.input_width));
             }
-            sequences.push(Sequence { slot, start, tokens, new_pages: pages[kept..].to_vec(), sampling });
+            sequences.push(Sequence {
+                slot,
+                start,
+                tokens,
+                new_pages: pages[kept..].to_vec(),
+                guesses: 0,
+                draws: sampling.map(Into::into).into_iter().collect(),
+            });
         }
         change(&mut input);
-        let step = Step { phase, sequences };
-        self.backend.submit(&self.tables.admit(&step).unwrap(), &input).unwrap();
+        let step = Step::new(phase, sequences);
+        self.backend.submit(&self.tables.admit(&step).unwrap(), &input, &[]).unwrap();
         let output = self.backend.collect().unwrap();
         assert!(self.backend.guards_intact(), "a kernel wrote outside its buffer");
         output

@@ -83,7 +83,7 @@ impl Cache {
         Sheet { keys, values, sums: &self.sums[first..][..PAGE_TOKENS] }
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "faults"))]
     pub fn corrupt(&mut self, page: u32, values: bool) {
         let index = (2 * self.first_token(0, page) + usize::from(values) * PAGE_TOKENS) * self.size;
         self.sheets[index] ^= 1;

@@ -96,7 +96,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn submit(&mut self, batch: &Batch, input: &[f32]) -> Result<()> {
+    fn submit(&mut self, batch: &Batch, input: &[f32], _taps: &[crate::Tap]) -> Result<()> {
         let pass = self.pass.as_mut().ok_or_else(|| Error::BadStep("no program is prepared".into()))?;
         pass.program.check_input(batch.row_count(), input)?;
         self.output =
@@ -134,19 +134,20 @@ impl Backend for Cpu {
         kernels.into_iter().map(|kernel| format!("{} {kernel}", self.tier.name())).collect()
     }
 
-    #[cfg(test)]
-    fn corrupt(&mut self, target: crate::conformance::Target) {
-        use crate::conformance::Target;
+    #[cfg(any(test, feature = "faults"))]
+    fn damage(&mut self, damage: crate::Damage) {
+        use crate::Target;
+        let crate::Damage::Flip { target, .. } = damage else { return };
         match target {
             Target::Matrix(matrix) => self.weights.matrices[matrix.0].corrupt(),
             Target::Vector(vector) => {
                 bytemuck::cast_slice_mut::<_, u8>(&mut self.weights.vectors[vector.0].values)[0] ^= 1;
             }
-            Target::State { slot } | Target::History { slot } => {
+            Target::State { slot, .. } | Target::History { slot, .. } => {
                 let history = matches!(target, Target::History { .. });
                 self.pass.as_mut().unwrap().states[0].corrupt(slot as usize, history);
             }
-            Target::Keys { page } | Target::Values { page } => {
+            Target::Keys { page, .. } | Target::Values { page, .. } => {
                 self.pass.as_mut().unwrap().caches[0].corrupt(page, matches!(target, Target::Values { .. }));
             }
         }

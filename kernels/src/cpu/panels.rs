@@ -124,7 +124,7 @@ impl Panels {
         (&self.lines[self.panels[panel].lines.clone()], self.sums[panel])
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "faults"))]
     pub fn corrupt(&mut self) {
         self.lines[0][0] ^= 1;
     }

@@ -64,7 +64,7 @@ struct Walk<'a, S> {
 /// The matrices that an operation multiplies by, each with how many times a row meets it.
 pub fn products(op: &Op) -> Vec<(Matrix, usize)> {
     match *op {
-        Op::Embed { .. } | Op::Attend(_) | Op::Recur(_) => Vec::new(),
+        Op::Embed { .. } | Op::Attend(_) | Op::Recur(_) | Op::Sum { .. } => Vec::new(),
         Op::Project { matrix, .. }
         | Op::Gate { matrix, .. }
         | Op::Accumulate { matrix, .. }
@@ -211,6 +211,7 @@ impl Pass {
                     walk.stage(&operands[input.0], None, matrix, None);
                     walk.multiply(matrix, Finish::Add, &mut buffers[residual.0]);
                 }
+                Op::Sum { .. } => (),
                 Op::Sample { input, norm, matrix } => {
                     let draws: Vec<_> = batch.draws().collect();
                     if !draws.is_empty() {
@@ -224,6 +225,7 @@ impl Pass {
         if let Some(buffer) = program.output {
             walk.output.rows = buffers[buffer.0][..rows.len() * program.buffers[buffer.0]].to_vec();
         }
+        (walk.output.input_sum, walk.output.rows_sum) = (checksum(input), checksum(&walk.output.rows));
         walk.output
     }
 }
@@ -342,11 +344,11 @@ impl<'a, S: Simd> Walk<'a, S> {
         });
         for (draw, result) in draws.iter().zip(results) {
             match result.into_inner().expect("every draw was a task") {
-                Ok(sampled) => {
+                Some(sampled) => {
                     last_sampled[draw.slot] = sampled.token;
                     self.output.sampled.push(sampled);
                 }
-                Err(fault) => self.report(fault),
+                None => self.report(Fault::NotFinite("output".into())),
             }
         }
     }

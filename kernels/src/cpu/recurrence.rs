@@ -103,7 +103,7 @@ impl State {
         })
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "faults"))]
     pub fn corrupt(&mut self, slot: usize, history: bool) {
         let value = if history {
             &mut self.histories.values[slot * self.heads.channels() / SIZE][0][0][0]

@@ -117,6 +117,7 @@ impl Gpu {
         let target = Target {
             architecture,
             hopper: architecture == 90,
+            portable: false,
             dependent_launch: architecture >= 90 && version >= DEPENDENT_LAUNCH_DRIVER,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
@@ -280,7 +281,7 @@ impl Gpu {
         bytes
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "faults"))]
     pub fn flip_bit(&self, address: Address) {
         self.write(address, &[self.read::<1>(address)[0] ^ 1]).unwrap();
     }

@@ -170,7 +170,7 @@ impl Backend for Cuda {
         gpu.synchronize()
     }
 
-    fn submit(&mut self, batch: &Batch, input: &[f32]) -> Result<()> {
+    fn submit(&mut self, batch: &Batch, input: &[f32], _taps: &[crate::Tap]) -> Result<()> {
         let Prepared { program, workspace, functions, graphs, idle, busy } =
             self.prepared.as_mut().ok_or_else(unprepared)?;
         let (gpu, rows) = (&self.gpu, batch.row_count());
@@ -221,7 +221,7 @@ impl Backend for Cuda {
         let drawn = bytemuck::cast_slice::<_, step::Drawn>(drawn).iter().zip(staging.draws.drain(..));
         match drawn.map(|(drawn, alternatives)| drawn.sampled(alternatives)).collect() {
             Some(sampled) => output.sampled = sampled,
-            None => output.faults.push(Fault::NotFinite),
+            None => output.faults.push(Fault::NotFinite("output".into())),
         }
         if let Some(Rows { width, pitch, .. }) = program.output.map(|buffer| workspace.buffers[buffer.0]) {
             output.rows.reserve_exact(staging.rows * width);
@@ -250,9 +250,10 @@ impl Backend for Cuda {
         std::iter::once(format!("{tier} tier on sm_{}{launch}", target.architecture)).chain(kernels).collect()
     }
 
-    #[cfg(test)]
-    fn corrupt(&mut self, target: crate::conformance::Target) {
-        use crate::conformance::Target;
+    #[cfg(any(test, feature = "faults"))]
+    fn damage(&mut self, damage: crate::Damage) {
+        use crate::Target;
+        let crate::Damage::Flip { target, .. } = damage else { return };
         let Prepared { program, workspace, .. } = self.prepared.as_ref().unwrap();
         let tile = |page: u32, kind: usize| {
             let attend = program.attends().next().unwrap();
@@ -270,10 +271,10 @@ impl Backend for Cuda {
         self.gpu.flip_bit(match target {
             Target::Matrix(matrix) => self.weights.matrices[matrix.0].sweeps[0].segments[0].1.tiles,
             Target::Vector(vector) => self.weights.vectors[vector.0],
-            Target::State { slot } => state(slot),
-            Target::History { slot } => state(slot) + 4 * 128 * 128,
-            Target::Keys { page } => tile(page, 0),
-            Target::Values { page } => tile(page, 1),
+            Target::State { slot, .. } => state(slot),
+            Target::History { slot, .. } => state(slot) + 4 * 128 * 128,
+            Target::Keys { page, .. } => tile(page, 0),
+            Target::Values { page, .. } => tile(page, 1),
         });
     }
 

@@ -22,18 +22,8 @@ const LIBRARIES: &[&str] = &[
     "nvrtc64_130_0.dll",
 ];
 
-macro_rules! sources {
-    ($($file:literal)*) => { &[$(($file, include_str!(concat!("device/", $file)))),*] };
-}
-
-const FILES: &[(&str, &str)] = sources!(
-    "attention.cuh" "delta.cuh" "dispatch.cuh" "formats.cuh" "hopper.cuh" "lookup_formats.cuh" "operand.cuh"
-    "product.cuh" "ptx.cuh" "ring.cuh" "routing.cuh" "sampling.cuh" "step.cuh" "combine_experts.cu"
-    "decode_attention.cu" "decode_delta.cu" "decode_product.cu" "delta_chunks.cu" "delta_outputs.cu"
-    "delta_scan.cu" "draw_token.cu" "embed.cu" "gather_rows.cu" "group_entries.cu" "merge_splits.cu"
-    "normalize.cu" "prefill_attention.cu" "prefill_heads.cu" "prefill_product.cu" "route.cu"
-    "scan_logits.cu" "turns.cu" "verdict.cu"
-);
+/// Each file in `device/` by name, as `build.rs` lists them.
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/device.rs"));
 
 /// The files, and a header with the model crate's lookup tables.
 static SOURCES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {

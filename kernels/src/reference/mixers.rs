@@ -2,12 +2,22 @@
 
 use half::f16;
 use tandem_model::Delta;
-use tandem_step::{Fault, PAGE_TOKENS};
+use tandem_step::{Fault, KvType, PAGE_TOKENS};
 
 use super::{Reference, dot, sigmoid, silu};
 use crate::batch::Row;
 use crate::checksum::checksum;
 use crate::{Attend, Program, Recur};
+
+/// A key or a value as the cache keeps it.
+fn rounded(kv: KvType, head: &[f32]) -> Vec<f32> {
+    let scale = head.iter().fold(f32::MIN_POSITIVE, |most, x| most.max(x.abs())) / 127.0;
+    let round = |&x: &f32| match kv {
+        KvType::F16 => f16::from_f32(x).to_f32(),
+        KvType::Q8 => (x / scale).round_ties_even() * scale,
+    };
+    head.iter().map(round).collect()
+}
 
 impl Reference {
     pub(super) fn attend(
@@ -31,8 +41,8 @@ impl Reference {
             }
         }
         let place = |position: usize| (op, row.pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
-        let entry: Vec<f16> =
-            parts[heads.queries..][..2 * heads.kv].concat().into_iter().map(f16::from_f32).collect();
+        let entry: Vec<f32> =
+            parts[heads.queries..][..2 * heads.kv].iter().flat_map(|head| rounded(attend.kv, head)).collect();
         let sum = checksum(&entry);
         self.cache.insert(place(row.position), (entry, sum));
 
@@ -42,12 +52,12 @@ impl Reference {
         for (index, query) in parts[..heads.queries].iter().enumerate() {
             let key = index / heads.group() * heads.size;
             let value = key + heads.kv * heads.size;
-            let score = |entry: &[f16]| dot(query, entry[key..].iter().map(|k| k.to_f32())) * attend.scale;
+            let score = |entry: &[f32]| dot(query, entry[key..].iter().copied()) * attend.scale;
             let scores: Vec<f32> = entries.iter().map(|(entry, _)| score(entry)).collect();
             let most = scores.iter().copied().fold(f32::MIN, f32::max);
             let weights: Vec<f32> = scores.iter().map(|score| (score - most).exp()).collect();
             let total = dot(&weights, std::iter::repeat(1.0));
-            let mean = |i| dot(&weights, entries.iter().map(|(entry, _)| f16::to_f32(entry[i]))) / total;
+            let mean = |i| dot(&weights, entries.iter().map(|(entry, _)| entry[i])) / total;
             output.extend((value..value + heads.size).map(mean));
         }
         if attend.gated {

@@ -4,13 +4,14 @@ mod mixers;
 
 use std::collections::HashMap;
 
-use half::f16;
 use tandem_model::Tensor;
 use tandem_step::{Fault, LAST_SAMPLED, Limits};
 
 use crate::batch::Row;
 use crate::checksum::checksum;
-use crate::{Backend, Batch, Error, Matrix, Mixture, Norm, Op, Output, Parts, Program, Result, Vector};
+use crate::{
+    Backend, Batch, Error, Matrix, Mixture, Norm, Op, Output, Parts, Peers, Program, Result, Vector, peers,
+};
 
 /// Something stored, with the checksum that it had then.
 struct Checked<T> {
@@ -25,10 +26,11 @@ pub struct Reference {
     vectors: Vec<Checked<Vec<f32>>>,
     program: Option<Program>,
     /// A token's keys, then its values, and their checksum; by operation, page and place in the page.
-    cache: HashMap<(usize, u32, usize), (Vec<f16>, u32)>,
+    cache: HashMap<(usize, u32, usize), (Vec<f32>, u32)>,
     /// The convolution's last inputs, then each head's matrix, and their checksum; by operation and slot.
     states: HashMap<(usize, u32), (Vec<f32>, u32)>,
     last_sampled: Vec<u32>,
+    peers: Option<Box<dyn Peers>>,
     output: Output,
 }
 
@@ -145,10 +147,19 @@ impl Reference {
         }
     }
 
-    fn run(&mut self, program: &Program, batch: &Batch, input: &[f32]) {
+    fn run(&mut self, program: &Program, batch: &Batch, input: &[f32]) -> Result<()> {
+        for copy in batch.copies() {
+            for op in 0..program.ops.len() {
+                if let Some(state) = self.states.get(&(op, copy.from)).cloned() {
+                    self.states.insert((op, copy.to), state);
+                }
+            }
+        }
+        let mut last_sum = Vec::new();
         let mut buffers: Vec<Vec<Vec<f32>>> = vec![Vec::new(); program.buffers.len()];
         let mut operands: Vec<Vec<Vec<f32>>> = vec![Vec::new(); program.operands.len()];
         if let Some(buffer) = program.input {
+            self.output.input_sum = checksum(input);
             buffers[buffer.0] = input.chunks(program.buffers[buffer.0]).map(<[f32]>::to_vec).collect();
         }
         let add = |row: &mut Vec<f32>, other: &[f32]| row.iter_mut().zip(other).for_each(|(x, y)| *x += y);
@@ -171,9 +182,18 @@ impl Reference {
                         rows.map(|(row, qkv)| self.attend(program, index, attend, row, qkv)).collect();
                 }
                 Op::Recur(ref recur) => {
-                    let rows = batch.rows().zip(&buffers[recur.input.0]);
-                    operands[recur.output.0] =
-                        rows.map(|(row, input)| self.recur(index, recur, row, input)).collect();
+                    let (mut outputs, mut sure) = (Vec::new(), HashMap::new());
+                    for (row, input) in batch.rows().zip(&buffers[recur.input.0]) {
+                        outputs.push(self.recur(index, recur, row, input));
+                        let (sequence, key) = (row.sequence, (index, row.sequence.slot));
+                        if row.position + (sequence.guesses as usize)
+                            < sequence.start as usize + sequence.tokens.len()
+                        {
+                            sure.insert(key, self.states[&key].clone());
+                        }
+                    }
+                    self.states.extend(sure);
+                    operands[recur.output.0] = outputs;
                 }
                 Op::Mixture(ref mixture) => self.mix(mixture, &mut buffers[mixture.residual.0]),
                 Op::Accumulate { input, matrix, residual } => {
@@ -183,21 +203,44 @@ impl Reference {
                         .zip(products)
                         .for_each(|(row, product)| add(row, &product));
                 }
+                Op::Sum { residual, .. } => {
+                    let (mut rows, first, width) =
+                        (buffers[residual.0].concat(), last_sum.is_empty(), program.buffers[residual.0]);
+                    rows.resize(batch.row_count() * width, 0.0);
+                    last_sum.resize(rows.len(), 0.0);
+                    let sum = peers::sum(self.peers()?, first, &mut rows, &mut last_sum)?;
+                    self.output.sums.push(sum);
+                    buffers[residual.0] = rows.chunks(width).map(<[f32]>::to_vec).collect();
+                }
                 Op::Sample { input, norm, matrix } => {
                     for draw in batch.draws() {
-                        match draw.sample(&self.project(norm, matrix, &buffers[input.0][draw.row..][..1])[0])
-                        {
-                            Ok(sampled) => {
+                        let mut logits =
+                            self.project(norm, matrix, &buffers[input.0][draw.row..][..1]).concat();
+                        if let shares @ [_, ..] = &program.vocabulary_shares[..] {
+                            let own = std::mem::replace(&mut logits, vec![0.0; shares.iter().sum()]);
+                            peers::gather(self.peers()?, shares, &own, &mut logits)?;
+                            if self.peers()?.rank() > 0 {
+                                continue;
+                            }
+                        }
+                        match draw.sample(&logits) {
+                            Some(sampled) => {
                                 self.last_sampled[draw.slot] = sampled.token;
                                 self.output.sampled.push(sampled);
                             }
-                            Err(fault) => self.report(fault),
+                            None => self.report(Fault::NotFinite("output".into())),
                         }
                     }
                 }
             }
         }
         self.output.rows = program.output.map(|buffer| buffers[buffer.0].concat()).unwrap_or_default();
+        self.output.rows_sum = checksum(&self.output.rows);
+        Ok(())
+    }
+
+    fn peers(&mut self) -> Result<&mut dyn Peers> {
+        Ok(&mut **self.peers.as_mut().ok_or_else(|| Error::BadStep("it has no other ranks".into()))?)
     }
 }
 
@@ -213,17 +256,21 @@ impl Backend for Reference {
         Ok(Vector(self.vectors.len() - 1))
     }
 
+    fn join(&mut self, peers: Box<dyn Peers>) -> Result<()> {
+        self.peers = Some(peers);
+        Ok(())
+    }
+
     fn prepare(&mut self, program: Program, limits: Limits) -> Result<()> {
         self.last_sampled = vec![0; limits.slots];
         self.program = Some(program);
         Ok(())
     }
 
-    fn submit(&mut self, batch: &Batch, input: &[f32]) -> Result<()> {
+    fn submit(&mut self, batch: &Batch, input: &[f32], _taps: &[crate::Tap]) -> Result<()> {
         let program = self.program.clone().ok_or_else(|| Error::BadStep("no program is prepared".into()))?;
         program.check_input(batch.row_count(), input)?;
-        self.run(&program, batch, input);
-        Ok(())
+        self.run(&program, batch, input)
     }
 
     fn collect(&mut self) -> Result<Output> {
@@ -234,9 +281,10 @@ impl Backend for Reference {
         vec!["reference".into()]
     }
 
-    #[cfg(test)]
-    fn corrupt(&mut self, target: crate::conformance::Target) {
-        use crate::conformance::Target;
+    #[cfg(any(test, feature = "faults"))]
+    fn damage(&mut self, damage: crate::Damage) {
+        use crate::Target;
+        let crate::Damage::Flip { target, .. } = damage else { return };
         match target {
             Target::Matrix(matrix) => {
                 let tensor = &mut self.matrices[matrix.0].value[0];
@@ -247,17 +295,17 @@ impl Backend for Reference {
             Target::Vector(vector) => {
                 bytemuck::cast_slice_mut::<_, u8>(&mut self.vectors[vector.0].value)[0] ^= 1
             }
-            Target::State { slot } | Target::History { slot } => {
+            Target::State { slot, .. } | Target::History { slot, .. } => {
                 let op = self.program.as_ref().unwrap().ops.iter().position(|op| matches!(op, Op::Recur(_)));
                 let state = &mut self.states.get_mut(&(op.unwrap(), slot)).unwrap().0;
                 let index = if matches!(target, Target::History { .. }) { 0 } else { state.len() - 1 };
                 state[index] = f32::from_bits(state[index].to_bits() ^ 1);
             }
-            Target::Keys { page } | Target::Values { page } => {
+            Target::Keys { page, .. } | Target::Values { page, .. } => {
                 let op = self.program.as_ref().unwrap().ops.iter().position(|op| matches!(op, Op::Attend(_)));
                 let entry = &mut self.cache.get_mut(&(op.unwrap(), page, 0)).unwrap().0;
                 let index = if matches!(target, Target::Keys { .. }) { 0 } else { entry.len() / 2 };
-                entry[index] = f16::from_bits(entry[index].to_bits() ^ 1);
+                entry[index] = f32::from_bits(entry[index].to_bits() ^ 1);
             }
         }
     }

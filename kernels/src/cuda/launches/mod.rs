@@ -98,6 +98,7 @@ impl<'a> Launches<'a> {
                         Product { input, ..into(workspace.buffers[residual.0]) },
                     );
                 }
+                Op::Sum { .. } => (),
                 Op::Sample { input, norm, matrix } => launches.sample(input, norm, matrix),
             }
         }

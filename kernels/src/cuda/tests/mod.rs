@@ -1,18 +1,18 @@
+mod products;
+
 use rayon::prelude::*;
 use tandem_model::{Delta, Format};
-use tandem_step::Phase;
 
 use super::Cuda;
-use super::arguments::Ending;
 use super::nvrtc::Nvrtc;
-use super::packing::device_format;
-use super::tiling::{self, DECODE_SIZES, Input, Kernel, Routing, Seat, Target};
+use super::tiling::{self, Kernel, Target};
 use crate::Heads;
 use crate::conformance::{Subject, skip, suite};
 
 const H100: Target = Target {
     architecture: 90,
     hopper: true,
+    portable: false,
     dependent_launch: true,
     processors: 132,
     shared_bytes: 227 << 10,
@@ -20,6 +20,7 @@ const H100: Target = Target {
 const RTX_3090: Target = Target {
     architecture: 86,
     hopper: false,
+    portable: false,
     dependent_launch: false,
     processors: 82,
     shared_bytes: 99 << 10,
@@ -51,40 +52,7 @@ suite!(
 fn kernels(target: &Target, formats: &[Format]) -> Vec<Kernel> {
     let mut kernels = vec![Kernel::new("turns", 64), Kernel::new("verdict", 256)];
     kernels.extend(tiling::sampling());
-    kernels.extend([Phase::Prefill, Phase::Decode].map(|phase| tiling::normalize(phase, 20)));
-    let mut formats: Vec<_> = formats.iter().map(|&format| vec![device_format(format)]).collect();
-    formats.dedup();
-    formats.push(vec![Format::Q4_K, Format::Q8_0, Format::Q6_K, Format::F16]);
-    let endings = [Ending::Swiglu, Ending::Store, Ending::Accumulate, Ending::Silu, Ending::Multiply];
-    for (index, formats) in formats.iter().enumerate() {
-        let (rows, tiles, ending) =
-            (DECODE_SIZES[index % 3], [16, 48, 3, 112][index % 4], endings[index % 5]);
-        kernels.push(tiling::embed(formats[0], tiles));
-        kernels.push(target.decode_product(
-            formats,
-            tiles,
-            ending,
-            Input { rows, norms: rows == 1 && tiles < 48, routed: None },
-            Seat::Wide,
-        ));
-        kernels.push(target.prefill_product(formats, tiles, ending).0);
-    }
-    let routing = Routing { experts: 256, used: 8, choices: 9 };
-    kernels.push(target.decode_product(
-        &[Format::Q4_K],
-        8,
-        Ending::Swiglu,
-        Input { rows: 1, norms: true, routed: Some((routing, 8)) },
-        Seat::Wide,
-    ));
-    kernels.push(target.decode_product(
-        &[Format::Q6_K],
-        18,
-        Ending::Accumulate,
-        Input { rows: 1, norms: false, routed: Some((routing, 2)) },
-        Seat::Narrow,
-    ));
-    kernels.extend(tiling::dispatch(routing, 8));
+    kernels.extend(products::kernels(target, formats));
     kernels.extend(tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true }));
     for (queries, kv, size) in [(9, 3, 64), (32, 8, 128), (24, 4, 256)] {
         let attention = target.attention(Heads { queries, kv, size }, size.min(128) / 2, 0.1, size == 256);

@@ -1,0 +1,85 @@
+//! The constants of the kernels for attention and DeltaNet.
+
+use tandem_model::Delta;
+use tandem_step::{PAGE_TOKENS, PREFILL_ALIGNMENT};
+
+use super::{Kernel, Target};
+use crate::Heads;
+
+pub const DELTA_CHUNK: usize = PREFILL_ALIGNMENT;
+/// The sizes of the structures in `device/delta.cuh`, which checks them.
+pub const STATE_BYTES: usize = 70_160;
+pub const KEY_CHUNK_BYTES: usize = 8192;
+pub const VALUE_CHUNK_BYTES: usize = 5248;
+
+/// The kernel for decode, and then those for prefill, in order.
+pub fn delta(heads: Delta) -> [Kernel; 4] {
+    let scan = Kernel::new("delta_scan", 160).shared(4 * (KEY_CHUNK_BYTES + VALUE_CHUNK_BYTES) + 272);
+    let chunks = Kernel::new("delta_chunks", 32 * (2 + heads.value_heads / heads.key_heads));
+    [Kernel::new("decode_delta", 512), chunks, scan, Kernel::new("delta_outputs", 256)].map(|kernel| {
+        let kernel = kernel
+            .with("KEY_HEADS", heads.key_heads)
+            .with("VALUE_HEADS", heads.value_heads)
+            .with("TILED", heads.tiled);
+        kernel
+            .with("STATE_BYTES", STATE_BYTES)
+            .with("KEY_CHUNK_BYTES", KEY_CHUNK_BYTES)
+            .with("VALUE_CHUNK_BYTES", VALUE_CHUNK_BYTES)
+    })
+}
+
+/// The attention kernels for one shape.
+pub struct Attention {
+    pub prefill_heads: Kernel,
+    pub prefill: Kernel,
+    /// Queries in one block of `prefill`.
+    pub block_queries: usize,
+    pub decode: Kernel,
+    pub merge: Kernel,
+    pub splits: usize,
+}
+
+impl Target {
+    /// The parts into which decode attention cuts a context.
+    pub fn splits(&self, heads: Heads) -> usize {
+        self.attention(heads, 0, 1.0, false).splits
+    }
+
+    pub fn attention(&self, heads: Heads, rope_pairs: usize, scale: f32, gated: bool) -> Attention {
+        let row_bytes = 2 * heads.size.next_multiple_of(64);
+        let page_bytes = 2 * PAGE_TOKENS * row_bytes;
+        // Large heads need the registers of a whole processor.
+        let most_blocks = if heads.size > 128 { 1 } else { 2 };
+        let warps = if page_bytes + 128 * row_bytes <= self.shared_bytes { 8 } else { 4 };
+        let prefill_shared = page_bytes + 16 * warps * row_bytes;
+        let stages = if 2 * page_bytes + 16 * row_bytes <= self.shared_bytes { 2 } else { 1 };
+        let partials = 16 * heads.group() * (heads.size + 2);
+        let decode_shared = (stages * page_bytes).max(partials) + 16 * row_bytes;
+        let resident = |shared| self.resident(shared).clamp(1, most_blocks);
+        let splits = (resident(decode_shared) * self.processors / heads.kv).clamp(1, 64);
+        let kernel = |name, threads| {
+            let kernel =
+                Kernel::new(name, threads).with("QUERY_HEADS", heads.queries).with("KV_HEADS", heads.kv);
+            let (kernel, scale) = (kernel.with("GATED", gated), std::f64::consts::LOG2_E * f64::from(scale));
+            kernel
+                .with("HEAD_SIZE", heads.size)
+                .with("ROPE_PAIRS", rope_pairs)
+                .with("SPLITS", splits)
+                .with("SCORE_SCALE", scale)
+        };
+        Attention {
+            prefill_heads: kernel("prefill_heads", 256),
+            prefill: kernel("prefill_attention", 32 * warps)
+                .shared(prefill_shared)
+                .with("WARPS", warps)
+                .with("RESIDENT", if self.hopper { resident(prefill_shared) } else { 1 }),
+            block_queries: 16 * warps,
+            decode: kernel("decode_attention", 256)
+                .shared(decode_shared)
+                .with("STAGES", stages)
+                .with("RESIDENT", resident(decode_shared)),
+            merge: kernel("merge_splits", heads.size / 2),
+            splits,
+        }
+    }
+}
