@@ -6,7 +6,7 @@ use super::{Address, arguments};
 
 arguments! {
     Operand { values: Address, pitch: u32, unused: u32 }
-    Normed { values: Address, weight: Address, gather: Address, epsilon: f32, columns: u32 }
+    Normed { values: Address, weight: Address, gather: Address, alarm: Address, epsilon: f32, columns: u32 }
     Segment { tiles: Address, sums: Address, strips: u32, first_output: u32, first_share: u32, shares: u32 }
     Product {
         segments: [Segment; 4], rows: Address, ledger: Address, normed: Normed, input: Operand, gated: Operand,

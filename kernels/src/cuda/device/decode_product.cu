@@ -110,7 +110,7 @@ INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& s
     baton.pass();
     constexpr int SIDE_BY_SIDE = TILES / STORED_TILES;
     u32 expected = 0;
-    for (u32 index = lane(); index < share.count * SIDE_BY_SIDE; index += 32) {
+    for (u32 index = lane(); CHECKED && index < share.count * SIDE_BY_SIDE; index += 32) {
         expected += share.segment.sums[stored_strip(product, shared, share.strip(index / SIDE_BY_SIDE),
                                                     index % SIDE_BY_SIDE * STORED_TILES)];
     }
@@ -235,6 +235,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT)
         Share<typename decltype(kind)::Type> share(segment);
         balance = warp() == WARPS ? -supply(product, shared, share) : multiply(product, shared, share, rows);
     });
+    if (!CHECKED) return;
     // Each warp's balance is arbitrary, so they are added up here to spare the ledger the atomics.
     balance = across_lanes(balance, Add());
     if (lane() == 0) shared.balances[threadIdx.x / 32] = balance;

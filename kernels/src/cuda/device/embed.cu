@@ -31,6 +31,7 @@ extern "C" __global__ void embed(const __grid_constant__ Embed job) {
             output[i] = {unpack(pairs[i]).x * job.scale, unpack(pairs[i]).y * job.scale};
         }
     }
+    if (!CHECKED) return;
     u32 balance = threadIdx.x == 0 ? -job.sums[token / STRIP_ROWS] : 0;
     _Pragma("unroll 8") for (int chunk = threadIdx.x; chunk < TILES * TILE_CHUNKS; chunk += blockDim.x) {
         balance += word_sum(strip[chunk]);

@@ -45,6 +45,7 @@ struct Normed {
     const float* values;
     const float* weight;
     const int* gather;  // which row each row comes from, if not null
+    u32* alarm;         // set, if not null, when a row is not finite
     float epsilon;
     int columns;
 };
@@ -82,6 +83,7 @@ INLINE void normalize_row(const Normed& normed, int row, float* tile_squares, St
     team_barrier<TEAM>();
     float squares = 0;
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) squares += tile_squares[tile];
+    if (!(squares < INFINITY) && normed.alarm) *normed.alarm = 1;
     // Squares that overflowed must not turn into a scale of zero and a plausible result.
     float scale = fmaf(squares, 0, rsqrtf(__fdividef(squares, normed.columns) + normed.epsilon));
     each_tile([&](int own, int tile) {

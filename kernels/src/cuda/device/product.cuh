@@ -72,7 +72,7 @@ INLINE void with_segment(const Product& product, int share, Visit visit) {
 template <typename Format>
 INLINE u32 tile_sum(const uint4* tile) {
     u32 sum = 0;
-    each_own_chunk<TILE_CHUNKS<Format>>([&](int at) { sum += word_sum((tile + lane())[at]); });
+    if (CHECKED) each_own_chunk<TILE_CHUNKS<Format>>([&](int at) { sum += word_sum((tile + lane())[at]); });
     return sum;
 }
 

@@ -47,6 +47,8 @@ pub(super) struct Launches<'a> {
     list: Vec<Launch>,
     /// For a decode product that would come next.
     seat: Seat,
+    /// The word that the next norms set if their input is not finite, or null.
+    alarm: Address,
 }
 
 impl<'a> Launches<'a> {
@@ -59,8 +61,17 @@ impl<'a> Launches<'a> {
     ) -> Vec<Launch> {
         let count = workspace.step + offset_of!(Step, rows) as Address;
         let all = Extent { phase: shape.phase, rows: shape.lengths.iter().sum(), count, gather: 0 };
-        let mut launches =
-            Self { target, weights, workspace, program, shape, all, list: Vec::new(), seat: Seat::Wide };
+        let mut launches = Self {
+            target,
+            weights,
+            workspace,
+            program,
+            shape,
+            all,
+            list: Vec::new(),
+            seat: Seat::Wide,
+            alarm: 0,
+        };
         launches.turns();
         let (mut caches, mut states) = (workspace.caches.iter(), workspace.states.iter());
         for op in &program.ops {

@@ -63,6 +63,7 @@ impl Launches<'_> {
             values,
             weight: self.weights.vectors[norm.weight.0],
             gather,
+            alarm: self.alarm,
             epsilon: norm.epsilon,
             columns: width as u32,
         }

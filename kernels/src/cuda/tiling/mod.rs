@@ -63,6 +63,7 @@ impl Kernel {
             format!("-DHOPPER={}", u8::from(target.hopper)),
             format!("-DPORTABLE={}", u8::from(target.portable)),
             format!("-DDEPENDENT_LAUNCH={}", u8::from(target.dependent_launch)),
+            "-DCHECKED=1".into(),
             format!("-DSHARED_BYTES={}", self.shared_bytes),
         ];
         general
