@@ -17,7 +17,7 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::members::{Member, News};
+use crate::members::{Member, News, Orders};
 
 const CHUNK_BYTES: usize = 1 << 20;
 const MAX_NAME_CHARS: usize = 64;
@@ -41,8 +41,8 @@ impl Door {
     ) -> UnboundedReceiverStream<Order> {
         let (door, (orders, stream)) = (self.clone(), mpsc::unbounded_channel());
         tokio::spawn(async move {
-            match member(reports.next().await, None, orders) {
-                Ok(member) => door.relay(member, reports).await,
+            match member(reports.next().await, None) {
+                Ok(member) => door.relay(member, orders, reports).await,
                 Err(refusal) => tracing::error!("a local worker was refused: {refusal}"),
             }
         });
@@ -59,9 +59,9 @@ impl Door {
         control_server(identity)?.add_service(ClusterServer::new(self)).serve_with_incoming(incoming).await
     }
 
-    async fn relay(self, member: Member, mut reports: impl Stream<Item = Report> + Unpin) {
+    async fn relay(self, member: Member, orders: Orders, mut reports: impl Stream<Item = Report> + Unpin) {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.news.send(News::Joined(id, member)).ok();
+        self.news.send(News::Joined(id, member, orders)).ok();
         while let Some(Report { kind: Some(kind) }) = reports.next().await {
             self.news.send(News::Reported(id, kind)).ok();
         }
@@ -69,11 +69,7 @@ impl Door {
     }
 }
 
-fn member(
-    first: Option<Report>,
-    host: Option<IpAddr>,
-    orders: mpsc::UnboundedSender<Order>,
-) -> Result<Member, String> {
+fn member(first: Option<Report>, host: Option<IpAddr>) -> Result<Member, String> {
     let Some(Report { kind: Some(Kind::Hello(hello)) }) = first else {
         return Err("it did not say hello".into());
     };
@@ -92,7 +88,7 @@ fn member(
         name: hello.name,
         device,
         address: host.map(|host| (host.to_canonical(), port).into()),
-        orders,
+        link: hello.link,
     })
 }
 
@@ -107,11 +103,11 @@ impl Cluster for Door {
         let host = request.remote_addr().ok_or_else(|| Status::internal("the peer has no address"))?.ip();
         let mut reports = request.into_inner().map_while(Result::ok);
         let (orders, stream) = mpsc::unbounded_channel();
-        let member = member(reports.next().await, Some(host), orders).map_err(|refusal| {
+        let member = member(reports.next().await, Some(host)).map_err(|refusal| {
             tracing::warn!(%host, "a worker was refused: {refusal}");
             Status::failed_precondition(refusal)
         })?;
-        tokio::spawn(self.clone().relay(member, reports));
+        tokio::spawn(self.clone().relay(member, orders, reports));
         Ok(Response::new(Box::pin(UnboundedReceiverStream::new(stream).map(Ok))))
     }
 

@@ -1,23 +1,22 @@
 //! The coordinator's life: wait for workers, plan, load, serve, and start over if the plan breaks.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_model::Model;
-use tandem_proto::cluster::Assignment;
+use tandem_proto::cluster::Order;
 use tandem_proto::cluster::report::Kind;
 use tandem_step::{KvType, Sampling, Verify};
 use tandem_transport::{Inbox, Mailbox, Node};
 use tokio::sync::{mpsc, watch};
 
-use crate::members::{Member, MemberId, Members, News};
-use crate::planner::{Needs, Plan, plan};
+use crate::assignment::{Assigner, Placement};
+use crate::members::{Member, MemberId, Members, News, Orders};
 use crate::scheduler::Scheduler;
 use crate::serving::{Serving, record};
-use crate::{
-    Command, Coordinator, Door, Load, PlanError, Request, RequestError, Split, StageStatus, State, Status,
-};
+use crate::{Command, Coordinator, Door, Load, PlanError, Request, RequestError, Split, State, Status};
 
 /// After a failure, so that the news of a dead worker arrives before another is blamed or a plan counts on it.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -64,7 +63,8 @@ pub fn start(
     let handle = Coordinator::new(command_sender, status.subscribe());
     let door = Door::new(model.clone(), news_sender);
     let driver = Driver {
-        needs: Needs::of(&model, &settings),
+        assigner: Assigner::new(model.clone(), &settings),
+        orders: HashMap::new(),
         model,
         settings,
         node,
@@ -80,7 +80,8 @@ pub fn start(
 
 struct Driver {
     model: Arc<Model>,
-    needs: Needs,
+    assigner: Assigner,
+    orders: HashMap<MemberId, Orders>,
     settings: Settings,
     node: Node,
     commands: mpsc::Receiver<Command>,
@@ -96,7 +97,7 @@ struct Driver {
 /// A plan that has been handed out.
 struct Deployment {
     id: u64,
-    plan: Plan,
+    plan: Placement,
     /// The member of each stage.
     members: Vec<MemberId>,
 }
@@ -123,15 +124,12 @@ impl Failure {
 impl Driver {
     async fn run(mut self) -> Result<Infallible, StartError> {
         loop {
-            let plan = self.gather().await?;
-            let ids: Vec<MemberId> = self.members.0.keys().copied().collect();
-            let deployment = Deployment {
-                id: fastrand::u64(..),
-                members: plan.stages.iter().map(|stage| ids[stage.device]).collect(),
-                plan,
-            };
+            let id = fastrand::u64(..);
+            let plan = self.gather(id).await?;
+            let deployment =
+                Deployment { id, members: plan.seats.iter().map(|seat| seat.member).collect(), plan };
             let failure = self.deploy(&deployment).await;
-            self.members.0.values().for_each(|member| member.order(None));
+            self.orders.values().for_each(|orders| drop(orders.send(Order { assignment: None })));
             let cause = match failure {
                 Failure::Other(cause) if !self.served => return Err(StartError::Load(cause)),
                 Failure::Left(cause) | Failure::Other(cause) => cause,
@@ -167,9 +165,9 @@ impl Driver {
             .send_modify(|status| status.spare = spares.map(|(_, member)| member.name.clone()).collect());
     }
 
-    async fn gather(&mut self) -> Result<Plan, PlanError> {
+    async fn gather(&mut self, id: u64) -> Result<Placement, PlanError> {
         loop {
-            let Settings { split, context, local_workers, remote_workers, .. } = self.settings;
+            let Settings { local_workers, remote_workers, .. } = self.settings;
             // Once it has served, the cluster goes on with whoever is left.
             let awaited = remote_workers.filter(|_| !self.served);
             let (joined, wanted) = (self.members.remote(), awaited.unwrap_or(0));
@@ -180,7 +178,7 @@ impl Driver {
             } else if self.members.0.is_empty() {
                 "no worker has joined".into()
             } else {
-                match plan(&self.needs, &self.members.devices(), split, context) {
+                match self.assigner.place(&self.members, id) {
                     Err(error @ PlanError::DoesNotFit { .. }) if awaited.is_none() => {
                         format!("more workers are needed, as {error}")
                     }
@@ -211,29 +209,27 @@ impl Driver {
     /// Keeps the list of members.
     fn note(&mut self, news: News) -> Option<Noted> {
         match news {
-            News::Joined(id, member) => {
+            News::Joined(id, member, orders) => {
+                self.orders.insert(id, orders);
                 let member = self.members.add(id, member);
                 tracing::info!(worker = member.name, device = member.device.description, "joined");
                 None
             }
             News::Reported(id, kind) => Some((id, Ok(kind))),
-            News::Left(id) => self.members.0.remove(&id).map(|member| (id, Err(member))),
+            News::Left(id) => {
+                self.orders.remove(&id);
+                self.members.0.remove(&id).map(|member| (id, Err(member)))
+            }
         }
     }
 
     async fn deploy(&mut self, deployment: &Deployment) -> Failure {
         let members: Vec<&Member> = deployment.members.iter().map(|id| &self.members.0[id]).collect();
-        if let Some([from, to]) = members.array_windows().find(|[from, to]| !from.reaches(to)) {
-            let (from, to) = (&from.name, &to.name);
-            return Failure::Other(format!(
-                "workers {from} and {to} cannot reach each other, as one joined over loopback; give it the coordinator's LAN address"
-            ));
-        }
         let Deployment { id, plan, .. } = deployment;
         let mut inbox = self.node.inbox(Mailbox { plan: *id, stage: members.len() as u32 });
         let (outlet, carry) = self.node.link(members[0].address, Mailbox { plan: *id, stage: 0 });
-        self.assign(deployment, &members);
-        let scheduler = Scheduler::new(plan.limits, plan.context, self.model.spec().vocab, members.len());
+        self.assign(deployment);
+        let scheduler = Scheduler::new(plan.limits, plan.context, self.model.spec().vocab, plan.stages);
         let culprits =
             members.iter().map(|member| format!("worker {} ({})", member.name, member.device.id)).collect();
         let mut serving = Serving::new(scheduler, outlet, culprits);
@@ -265,32 +261,12 @@ impl Driver {
         }
     }
 
-    fn assign(&self, Deployment { id, plan, members: ids }: &Deployment, members: &[&Member]) {
-        let spec = postcard::to_stdvec(self.model.spec()).expect("a spec is plain data");
-        let mut stages = Vec::new();
-        for (index, (stage, member)) in plan.stages.iter().zip(members).enumerate() {
-            let next = members.get(index + 1).and_then(|next| next.address);
-            member.order(Some(Assignment {
-                plan: *id,
-                stage: index as u32,
-                spec: spec.clone().into(),
-                first_layer: stage.layers.start as u32,
-                end_layer: stage.layers.end as u32,
-                rows: plan.limits.rows as u32,
-                pages: plan.limits.pages as u32,
-                slots: plan.limits.slots as u32,
-                next_address: next.map(|address| address.to_string()).unwrap_or_default(),
-            }));
-            stages.push(StageStatus {
-                worker: member.name.clone(),
-                device: format!("{} ({})", member.device.id, member.device.description),
-                layers: stage.layers.clone(),
-                weight_bytes: self.model.weight_bytes(stage.layers.clone()),
-                loaded_bytes: 0,
-                kv_bytes: self.needs.kv_bytes(stage.layers.clone(), plan.limits.pages),
-                kernels: Vec::new(),
-            });
+    fn assign(&self, Deployment { plan, members: ids, .. }: &Deployment) {
+        tracing::debug!(cost = plan.cost, "planned");
+        for seat in &plan.seats {
+            self.orders[&seat.member].send(Order { assignment: Some(seat.assignment.clone()) }).ok();
         }
+        let stages = plan.seats.iter().map(|seat| seat.status.clone()).collect();
         self.status.send_modify(|status| {
             (status.state, status.detail) = (State::Loading, "the model is loading".into());
             (status.context, status.stages) = (plan.context, stages);

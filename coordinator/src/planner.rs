@@ -94,6 +94,10 @@ pub enum PlanError {
         fits.map_or("add a device or a worker, or use a smaller file".into(), |fits| format!("--context {fits} would fit"))
     )]
     DoesNotFit { context: usize, needed: u64, offered: u64, fits: Option<usize> },
+    #[error(
+        "workers {0} and {1} cannot reach each other, as one joined over loopback; give it the coordinator's LAN address"
+    )]
+    Unreachable(String, String),
 }
 
 impl Needs {
@@ -247,17 +251,18 @@ fn fastest(needs: &Needs, devices: &[Device], split: Split, pages: usize) -> Opt
     let mut order: Vec<usize> = (0..devices.len()).collect();
     order.sort_by(|&a, &b| devices[a].bandwidth.total_cmp(&devices[b].bandwidth));
     let (fastest, count) = (&devices[*order.last()?], needs.layers.len());
-    let cost = |stages: &Vec<Stage>| {
-        let times = stages.iter().map(|stage| needs.seconds(stage.layers.clone(), &devices[stage.device]));
-        let hops = stages.iter().filter(|stage| devices[stage.device].remote).count();
-        times.clone().sum::<f64>() + PREFILL_SHARE * times.fold(0.0, f64::max) + HOP * hops as f64
-    };
     let sizes = if split == Split::Auto { 1 } else { devices.len() }..=devices.len().min(count);
     let bounds = (0..count).map(|start| needs.seconds(start..count, fastest)).chain([f64::INFINITY]);
     let candidates = sizes.flat_map(|size| bounds.clone().map(move |bound| (size, bound)));
     let plans = candidates
         .filter_map(|(size, bound)| cut(needs, devices, &order[order.len() - size..], pages, bound));
-    plans.min_by(|a, b| cost(a).total_cmp(&cost(b)))
+    plans.min_by(|a, b| cost(needs, devices, a).total_cmp(&cost(needs, devices, b)))
+}
+
+pub(crate) fn cost(needs: &Needs, devices: &[Device], stages: &[Stage]) -> f64 {
+    let times = stages.iter().map(|stage| needs.seconds(stage.layers.clone(), &devices[stage.device]));
+    let hops = stages.iter().filter(|stage| devices[stage.device].remote).count();
+    times.clone().sum::<f64>() + PREFILL_SHARE * times.fold(0.0, f64::max) + HOP * hops as f64
 }
 
 /// Fills devices from the last stage, which is the fastest and takes the output head, back to the first.

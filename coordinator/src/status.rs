@@ -1,8 +1,8 @@
 //! What `GET /status` and `tandem status` report.
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
+
+use crate::StageStatus;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -47,18 +47,6 @@ pub enum State {
     Waiting,
     Loading,
     Ready,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StageStatus {
-    pub worker: String,
-    pub device: String,
-    pub layers: Range<usize>,
-    pub weight_bytes: u64,
-    pub loaded_bytes: u64,
-    pub kv_bytes: u64,
-    /// The kernels that the device runs, as it reported them.
-    pub kernels: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
