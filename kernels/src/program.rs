@@ -210,6 +210,23 @@ pub enum Op {
     },
 }
 
+impl Op {
+    /// Names it in verdicts, given the names of the matrices.
+    pub(crate) fn site<'a>(&'a self, name: impl Fn(Matrix) -> &'a str) -> &'a str {
+        match self {
+            Self::Attend(Attend { name, .. }) | Self::Recur(Recur { name, .. }) | Self::Sum { name, .. } => {
+                name
+            }
+            Self::Mixture(mixture) => name(mixture.sets[0].down),
+            Self::Embed { table: matrix, .. }
+            | Self::Project { matrix, .. }
+            | Self::Gate { matrix, .. }
+            | Self::Accumulate { matrix, .. }
+            | Self::Sample { matrix, .. } => name(*matrix),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
     /// Filled from the submitted rows before the first operation.

@@ -51,9 +51,9 @@ pub enum Recording {
         inputs: Vec<f32>,
         /// Before and after: the convolution's last three inputs, oldest first and each a query, key and value,
         /// and then the matrix, in one run of 128 for each element of the value. A sequence at position 0 has
-        /// anything before.
+        /// anything before. What is after is the state that is kept, which leaves out guesses.
         state: [Vec<f32>; 2],
-        /// The head's, for the tapped row.
+        /// The head's, for each row.
         output: Vec<f32>,
     },
 }

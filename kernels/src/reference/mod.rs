@@ -1,17 +1,18 @@
 //! The backend that the others are held to. It takes one row at a time, and is meant to be checked by eye.
 
 mod mixers;
+mod pass;
+pub(crate) mod plain;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tandem_model::Tensor;
-use tandem_step::{Fault, LAST_SAMPLED, Limits};
+use tandem_step::{Fault, Limits, Phase};
 
-use crate::batch::Row;
 use crate::checksum::checksum;
-use crate::{
-    Backend, Batch, Error, Matrix, Mixture, Norm, Op, Output, Parts, Peers, Program, Result, Vector, peers,
-};
+use crate::{Backend, Batch, Error, Matrix, Norm, Op, Output, Parts, Peers, Program, Result, Tap, Vector};
+
+type Rows = Vec<Vec<f32>>;
 
 /// Something stored, with the checksum that it had then.
 struct Checked<T> {
@@ -25,12 +26,15 @@ pub struct Reference {
     matrices: Vec<Checked<Vec<Tensor>>>,
     vectors: Vec<Checked<Vec<f32>>>,
     program: Option<Program>,
-    /// A token's keys, then its values, and their checksum; by operation, page and place in the page.
+    /// A token's key and value for each head, and their checksum; by operation, page and place in the page.
     cache: HashMap<(usize, u32, usize), (Vec<f32>, u32)>,
-    /// The convolution's last inputs, then each head's matrix, and their checksum; by operation and slot.
+    /// Each head's state, and their checksum; by operation and slot.
     states: HashMap<(usize, u32), (Vec<f32>, u32)>,
     last_sampled: Vec<u32>,
     peers: Option<Box<dyn Peers>>,
+    /// What damage has put in place of operations. All code here is plain, so being `plain` only undoes that.
+    replaced: HashMap<(usize, Phase), Op>,
+    plain: HashSet<(usize, Phase)>,
     output: Output,
 }
 
@@ -38,43 +42,15 @@ fn tensors_sum(tensors: &[Tensor]) -> u32 {
     tensors.iter().fold(0, |sum, tensor| sum.wrapping_add(checksum(tensor.bytes())))
 }
 
-fn dot(a: &[f32], b: impl IntoIterator<Item = f32>) -> f32 {
-    a.iter().zip(b).map(|(&a, b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
-}
-
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
-}
-
-fn silu(x: f32) -> f32 {
-    x * sigmoid(x)
-}
-
-/// From a row of gates followed by a row of ups.
-fn swiglu(row: &[f32]) -> Vec<f32> {
-    let (gate, up) = row.split_at(row.len() / 2);
-    gate.iter().zip(up).map(|(&gate, up)| silu(gate) * up).collect()
-}
-
-/// The outputs of all the tensors, for each of `rows`.
-fn multiply(tensors: &[Tensor], rows: &[Vec<f32>]) -> Vec<Vec<f32>> {
-    let mut outputs = vec![Vec::new(); rows.len()];
-    for tensor in tensors {
-        let mut weights = vec![0.0; tensor.columns()];
-        for index in 0..tensor.rows() {
-            tensor.format().decode(tensor.row(index), &mut weights);
-            outputs
-                .iter_mut()
-                .zip(rows)
-                .for_each(|(output, row)| output.push(dot(row, weights.iter().copied())));
-        }
-    }
-    outputs
-}
-
 impl Reference {
-    fn report(&mut self, fault: Fault) {
-        if !self.output.faults.contains(&fault) {
+    fn ops(&self) -> &[Op] {
+        self.program.as_ref().map_or(&[], |program| &program.ops)
+    }
+
+    fn mismatch(&mut self, fault: Fault) {
+        if self.program.as_ref().is_some_and(|program| program.checked)
+            && !self.output.faults.contains(&fault)
+        {
             self.output.faults.push(fault);
         }
     }
@@ -83,7 +59,7 @@ impl Reference {
         let Checked { name, value, sum } = &self.vectors[vector.0];
         let values = value.clone();
         if checksum(&values) != *sum {
-            self.report(Fault::Weights(name.clone()));
+            self.mismatch(Fault::Weights(name.clone()));
         }
         values
     }
@@ -92,155 +68,52 @@ impl Reference {
         let Checked { name, value, sum } = &self.matrices[matrix.0];
         let tensors = value.clone();
         if tensors_sum(&tensors) != *sum {
-            self.report(Fault::Weights(name.clone()));
+            self.mismatch(Fault::Weights(name.clone()));
         }
         tensors
     }
 
     fn normed(&mut self, norm: Norm, x: &[f32]) -> Vec<f32> {
-        let scale = (dot(x, x.iter().copied()) / x.len() as f32 + norm.epsilon).sqrt().recip();
-        x.iter().zip(self.vector(norm.weight)).map(|(x, weight)| x * scale * weight).collect()
+        plain::normed(x, &self.vector(norm.weight), norm.epsilon)
     }
 
-    fn project(&mut self, norm: Norm, matrix: Matrix, rows: &[Vec<f32>]) -> Vec<Vec<f32>> {
-        let normed: Vec<_> = rows.iter().map(|row| self.normed(norm, row)).collect();
-        multiply(&self.matrix(matrix), &normed)
-    }
+    #[cfg(any(test, feature = "faults"))]
+    fn flip(&mut self, target: crate::Target, bit: u64) {
+        use plain::Recurrence;
 
-    fn embed(&mut self, table: Matrix, scale: f32, batch: &Batch) -> Vec<Vec<f32>> {
-        let table = &self.matrix(table)[0];
-        let embed = |row: Row| {
-            let token = if row.token == LAST_SAMPLED {
-                self.last_sampled[row.sequence.slot as usize]
-            } else {
-                row.token
-            };
-            let mut values = vec![0.0; table.columns()];
-            table.format().decode(table.row(token as usize), &mut values);
-            values.iter().map(|value| value * scale).collect()
+        use crate::Target;
+        fn flip<T: bytemuck::Pod>(values: &mut [T], bit: u64) {
+            let bytes: &mut [u8] = bytemuck::cast_slice_mut(values);
+            bytes[(bit / 8) as usize % bytes.len()] ^= 1 << (bit % 8);
+        }
+        let nth = |n: usize, is: fn(&Op) -> bool| {
+            (0..self.ops().len()).filter(|&op| is(&self.ops()[op])).nth(n).expect("the program has it")
         };
-        batch.rows().map(embed).collect()
-    }
-
-    fn mix(&mut self, mixture: &Mixture, rows: &mut [Vec<f32>]) {
-        let router = self.matrix(mixture.router);
-        let sets: Vec<_> =
-            mixture.sets.iter().map(|set| (set, self.matrix(set.gate_up), self.matrix(set.down))).collect();
-        for row in rows {
-            let normed = [self.normed(mixture.norm, row)];
-            let logits = &multiply(&router, &normed)[0];
-            let mut order: Vec<usize> = (0..mixture.count).collect();
-            order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-            let weight = |&expert: &usize| (logits[expert] - logits[order[0]]).exp();
-            let total: f32 = order[..mixture.used].iter().map(weight).sum();
-            let routed = order[..mixture.used].iter().map(|expert| (*expert, weight(expert) / total));
-            let shared = logits.get(mixture.shared_logit()).map(|&logit| (mixture.count, sigmoid(logit)));
-            for (expert, weight) in routed.chain(shared) {
-                let (set, gate_up, down) =
-                    sets.iter().find(|set| set.0.experts.contains(&expert)).expect("the sets hold all");
-                let index = expert - set.experts.start;
-                let hidden = swiglu(&multiply(&gate_up[2 * index..][..2], &normed)[0]);
-                row.iter_mut()
-                    .zip(&multiply(&down[index..][..1], &[hidden])[0])
-                    .for_each(|(x, y)| *x += weight * y);
+        match target {
+            Target::Matrix(matrix) => {
+                let tensors = &mut self.matrices[matrix.0].value;
+                let index = (bit / 8) as usize / tensors[0].bytes().len() % tensors.len();
+                let (tensor, mut bytes) = (&tensors[index], tensors[index].bytes().to_vec());
+                flip(&mut bytes, bit);
+                tensors[index] =
+                    Tensor::new(tensor.format(), tensor.rows(), tensor.columns(), bytes).unwrap();
+            }
+            Target::Vector(vector) => flip(&mut self.vectors[vector.0].value, bit),
+            Target::State { state, slot } | Target::History { state, slot } => {
+                let op = nth(state, |op| matches!(op, Op::Recur(_)));
+                let Some((states, _)) = self.states.get_mut(&(op, slot)) else { return };
+                let (history, matrix) = states[..Recurrence::STATE].split_at_mut(Recurrence::HISTORY);
+                flip(if matches!(target, Target::History { .. }) { history } else { matrix }, bit);
+            }
+            Target::Keys { cache, page } | Target::Values { cache, page } => {
+                let op = nth(cache, |op| matches!(op, Op::Attend(_)));
+                let Op::Attend(crate::Attend { heads, .. }) = self.ops()[op] else { unreachable!() };
+                let token = bit as usize / (32 * heads.size) % tandem_step::PAGE_TOKENS;
+                let Some((entry, _)) = self.cache.get_mut(&(op, page, token)) else { return };
+                let first = if matches!(target, Target::Keys { .. }) { 0 } else { heads.size };
+                flip(&mut entry[first..][..heads.size], bit);
             }
         }
-    }
-
-    fn run(&mut self, program: &Program, batch: &Batch, input: &[f32]) -> Result<()> {
-        for copy in batch.copies() {
-            for op in 0..program.ops.len() {
-                if let Some(state) = self.states.get(&(op, copy.from)).cloned() {
-                    self.states.insert((op, copy.to), state);
-                }
-            }
-        }
-        let mut last_sum = Vec::new();
-        let mut buffers: Vec<Vec<Vec<f32>>> = vec![Vec::new(); program.buffers.len()];
-        let mut operands: Vec<Vec<Vec<f32>>> = vec![Vec::new(); program.operands.len()];
-        if let Some(buffer) = program.input {
-            self.output.input_sum = checksum(input);
-            buffers[buffer.0] = input.chunks(program.buffers[buffer.0]).map(<[f32]>::to_vec).collect();
-        }
-        let add = |row: &mut Vec<f32>, other: &[f32]| row.iter_mut().zip(other).for_each(|(x, y)| *x += y);
-        for (index, op) in program.ops.iter().enumerate() {
-            match *op {
-                Op::Embed { table, scale, output } => buffers[output.0] = self.embed(table, scale, batch),
-                Op::Project { input, norm, matrix, bias, output } => {
-                    buffers[output.0] = self.project(norm, matrix, &buffers[input.0]);
-                    if let Some(bias) = bias.map(|bias| self.vector(bias)) {
-                        buffers[output.0].iter_mut().for_each(|row| add(row, &bias));
-                    }
-                }
-                Op::Gate { input, norm, matrix, output } => {
-                    operands[output.0] =
-                        self.project(norm, matrix, &buffers[input.0]).iter().map(|row| swiglu(row)).collect();
-                }
-                Op::Attend(ref attend) => {
-                    let rows = batch.rows().zip(&buffers[attend.qkv.0]);
-                    operands[attend.output.0] =
-                        rows.map(|(row, qkv)| self.attend(program, index, attend, row, qkv)).collect();
-                }
-                Op::Recur(ref recur) => {
-                    let (mut outputs, mut sure) = (Vec::new(), HashMap::new());
-                    for (row, input) in batch.rows().zip(&buffers[recur.input.0]) {
-                        outputs.push(self.recur(index, recur, row, input));
-                        let (sequence, key) = (row.sequence, (index, row.sequence.slot));
-                        if row.position + (sequence.guesses as usize)
-                            < sequence.start as usize + sequence.tokens.len()
-                        {
-                            sure.insert(key, self.states[&key].clone());
-                        }
-                    }
-                    self.states.extend(sure);
-                    operands[recur.output.0] = outputs;
-                }
-                Op::Mixture(ref mixture) => self.mix(mixture, &mut buffers[mixture.residual.0]),
-                Op::Accumulate { input, matrix, residual } => {
-                    let products = multiply(&self.matrix(matrix), &operands[input.0]);
-                    buffers[residual.0]
-                        .iter_mut()
-                        .zip(products)
-                        .for_each(|(row, product)| add(row, &product));
-                }
-                Op::Sum { residual, .. } => {
-                    let (mut rows, first, width) =
-                        (buffers[residual.0].concat(), last_sum.is_empty(), program.buffers[residual.0]);
-                    rows.resize(batch.row_count() * width, 0.0);
-                    last_sum.resize(rows.len(), 0.0);
-                    let sum = peers::sum(self.peers()?, first, &mut rows, &mut last_sum)?;
-                    self.output.sums.push(sum);
-                    buffers[residual.0] = rows.chunks(width).map(<[f32]>::to_vec).collect();
-                }
-                Op::Sample { input, norm, matrix } => {
-                    for draw in batch.draws() {
-                        let mut logits =
-                            self.project(norm, matrix, &buffers[input.0][draw.row..][..1]).concat();
-                        if let shares @ [_, ..] = &program.vocabulary_shares[..] {
-                            let own = std::mem::replace(&mut logits, vec![0.0; shares.iter().sum()]);
-                            peers::gather(self.peers()?, shares, &own, &mut logits)?;
-                            if self.peers()?.rank() > 0 {
-                                continue;
-                            }
-                        }
-                        match draw.sample(&logits) {
-                            Some(sampled) => {
-                                self.last_sampled[draw.slot] = sampled.token;
-                                self.output.sampled.push(sampled);
-                            }
-                            None => self.report(Fault::NotFinite("output".into())),
-                        }
-                    }
-                }
-            }
-        }
-        self.output.rows = program.output.map(|buffer| buffers[buffer.0].concat()).unwrap_or_default();
-        self.output.rows_sum = checksum(&self.output.rows);
-        Ok(())
-    }
-
-    fn peers(&mut self) -> Result<&mut dyn Peers> {
-        Ok(&mut **self.peers.as_mut().ok_or_else(|| Error::BadStep("it has no other ranks".into()))?)
     }
 }
 
@@ -267,10 +140,10 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn submit(&mut self, batch: &Batch, input: &[f32], _taps: &[crate::Tap]) -> Result<()> {
+    fn submit(&mut self, batch: &Batch, input: &[f32], taps: &[Tap]) -> Result<()> {
         let program = self.program.clone().ok_or_else(|| Error::BadStep("no program is prepared".into()))?;
         program.check_input(batch.row_count(), input)?;
-        self.run(&program, batch, input)
+        self.run(&program, batch, input, taps)
     }
 
     fn collect(&mut self) -> Result<Output> {
@@ -281,32 +154,29 @@ impl Backend for Reference {
         vec!["reference".into()]
     }
 
+    fn kernel(&self, op: usize, phase: Phase, _rows: usize) -> String {
+        let kind = match self.ops()[op] {
+            Op::Embed { .. } => "embed",
+            Op::Project { .. } | Op::Gate { .. } | Op::Accumulate { .. } => "product",
+            Op::Attend(_) => "attention",
+            Op::Recur(_) => "DeltaNet",
+            Op::Mixture(_) => "experts",
+            Op::Sum { .. } => "sum",
+            Op::Sample { .. } => "sample",
+        };
+        format!("{} {kind}", if self.plain.contains(&(op, phase)) { "plain" } else { "reference" })
+    }
+
+    fn use_plain(&mut self, ops: &[usize], phase: Phase) -> Result<()> {
+        self.plain.extend(ops.iter().map(|&op| (op, phase)));
+        Ok(())
+    }
+
     #[cfg(any(test, feature = "faults"))]
     fn damage(&mut self, damage: crate::Damage) {
-        use crate::Target;
-        let crate::Damage::Flip { target, .. } = damage else { return };
-        match target {
-            Target::Matrix(matrix) => {
-                let tensor = &mut self.matrices[matrix.0].value[0];
-                let mut bytes = tensor.bytes().to_vec();
-                bytes[0] ^= 1;
-                *tensor = Tensor::new(tensor.format(), tensor.rows(), tensor.columns(), bytes).unwrap();
-            }
-            Target::Vector(vector) => {
-                bytemuck::cast_slice_mut::<_, u8>(&mut self.vectors[vector.0].value)[0] ^= 1
-            }
-            Target::State { slot, .. } | Target::History { slot, .. } => {
-                let op = self.program.as_ref().unwrap().ops.iter().position(|op| matches!(op, Op::Recur(_)));
-                let state = &mut self.states.get_mut(&(op.unwrap(), slot)).unwrap().0;
-                let index = if matches!(target, Target::History { .. }) { 0 } else { state.len() - 1 };
-                state[index] = f32::from_bits(state[index].to_bits() ^ 1);
-            }
-            Target::Keys { page, .. } | Target::Values { page, .. } => {
-                let op = self.program.as_ref().unwrap().ops.iter().position(|op| matches!(op, Op::Attend(_)));
-                let entry = &mut self.cache.get_mut(&(op.unwrap(), page, 0)).unwrap().0;
-                let index = if matches!(target, Target::Keys { .. }) { 0 } else { entry.len() / 2 };
-                entry[index] = f32::from_bits(entry[index].to_bits() ^ 1);
-            }
+        match damage {
+            crate::Damage::Flip { target, bit } => self.flip(target, bit),
+            crate::Damage::Replace { op, phase, with } => drop(self.replaced.insert((op, phase), with)),
         }
     }
 
