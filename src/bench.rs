@@ -101,6 +101,7 @@ pub fn run(mut args: Args) -> Result<()> {
         [args.prompt, args.generate, args.depth, args.streams].map(|count| count as usize);
     ensure!(prompt + generate > 0, "--prompt and --generate are both 0, so there is nothing to measure");
     ensure!(generate > 0 || depth == 0, "--depth has no effect with --generate 0");
+    args.cluster.speculate.get_or_insert("off".into());
     let model = args.cluster.open()?;
     // Streams that have read their prompts go on decoding while the others read theirs, once for each chunk.
     let early = (streams - 1) * depth.div_ceil(PAGE_TOKENS);

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use tandem_coordinator::{Coordinator, Settings, State, Status};
 use tandem_model::Model;
+use tandem_step::{KvType, Verify};
 use tandem_transport::Node;
-use tandem_worker::Weights;
 
 #[derive(clap::Args, Clone)]
 #[group(skip)]
@@ -28,14 +28,14 @@ pub struct Args {
     pub most_context: Option<usize>,
     #[arg(skip)]
     pub extra_pages: usize,
-    /// The KV cache's type
-    #[arg(long, default_value = "f16", value_parser = ["f16"])]
+    /// The KV cache's type; q8 takes half the memory
+    #[arg(long, default_value = "f16", value_parser = ["f16", "q8"])]
     pub kv: String,
-    /// Speculative decoding
-    #[arg(long, default_value = "off", value_parser = ["off"])]
-    pub speculate: String,
-    /// Integrity checks
-    #[arg(long, default_value = "standard", value_parser = ["standard"])]
+    /// Guess tokens ahead where that pays, which changes no result [default: auto, but off in bench]
+    #[arg(long, value_parser = ["auto", "off"])]
+    pub speculate: Option<String>,
+    /// Integrity checks: checksums and sampled audits, an audit of every operation, or none
+    #[arg(long, default_value = "standard", value_parser = ["standard", "full", "off"])]
     pub verify: String,
     /// Accept remote workers on this TCP and UDP port
     #[arg(long, value_name = "HOST:PORT", value_parser = crate::worker::host_and_port)]
@@ -96,13 +96,18 @@ impl Args {
             extra_pages: self.extra_pages,
             local_workers: workers.len(),
             remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },
-            ..Settings::default()
+            kv: if self.kv == "q8" { KvType::Q8 } else { KvType::F16 },
+            verify: match self.verify.as_str() {
+                "full" => Verify::Full,
+                "off" => Verify::Off,
+                _ => Verify::Standard,
+            },
+            speculate: self.speculate.as_deref() != Some("off"),
         };
         let (coordinator, door, driver) = tandem_coordinator::start(model.clone(), settings, node.clone());
         for worker in workers {
             let (model, door) = (model.clone(), door.clone());
-            let weights: Weights = Arc::new(move |name| Ok(model.tensor(name)?));
-            tokio::spawn(worker.serve_locally(node.clone(), weights, move |reports| door.admit(reports)));
+            tokio::spawn(worker.serve_locally(node.clone(), model, move |reports| door.admit(reports)));
         }
         let listen = async {
             if let Some((listener, identity)) = entrance {

@@ -63,18 +63,14 @@ impl Assigner {
         if let Some([from, to]) = chosen.array_windows().find(|[from, to]| !reaches(from, to)) {
             return Err(PlanError::Unreachable(from.name.clone(), to.name.clone()));
         }
-        let spec = postcard::to_stdvec(self.model.spec()).expect("a spec is plain data");
         let seat = |(index, stage): (usize, &planner::Stage)| {
             let (member, next) = (chosen[index], chosen.get(index + 1).and_then(|next| next.address));
+            let shard = tandem_model::Shard::whole(self.model.spec(), stage.layers.clone());
+            let work = (shard, plan.limits, self.settings.kv, self.settings.verify);
             let assignment = Assignment {
                 plan: id,
                 stage: index as u32,
-                spec: spec.clone().into(),
-                first_layer: stage.layers.start as u32,
-                end_layer: stage.layers.end as u32,
-                rows: plan.limits.rows as u32,
-                pages: plan.limits.pages as u32,
-                slots: plan.limits.slots as u32,
+                work: postcard::to_stdvec(&work).expect("it is plain data").into(),
                 next_address: next.map(|address| address.to_string()).unwrap_or_default(),
             };
             let status = StageStatus {

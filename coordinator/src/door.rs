@@ -114,9 +114,9 @@ impl Cluster for Door {
     async fn fetch(&self, request: Request<TensorName>) -> Result<Response<Self::FetchStream>, Status> {
         let model = self.model.clone();
         let read = tokio::task::spawn_blocking(move || {
-            let tensor = model
-                .tensor(&request.get_ref().name)
-                .map_err(|error| Status::not_found(error.to_string()))?;
+            let piece = postcard::from_bytes(&request.get_ref().piece)
+                .map_err(|error| Status::invalid_argument(error.to_string()))?;
+            let tensor = model.piece(&piece).map_err(|error| Status::not_found(error.to_string()))?;
             let header = TensorHeader {
                 format: postcard::to_stdvec(&tensor.format()).expect("a format is one number").into(),
                 rows: tensor.rows() as u64,

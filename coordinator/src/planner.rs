@@ -175,7 +175,7 @@ impl Needs {
         let extra = self.kv_bytes(layers.clone(), self.extra_pages);
         let layers = &self.layers[layers];
         let weights = (embedding + head + layers.iter().map(|layer| layer.weights).sum::<u64>()) as f64;
-        let states = self.slots as u64 * layers.iter().map(|layer| layer.state).sum::<u64>();
+        let states = 2 * self.slots as u64 * layers.iter().map(|layer| layer.state).sum::<u64>();
         (weights * device.weight_growth) as u64
             + extra
             + states
@@ -242,7 +242,7 @@ pub(crate) fn plan(
             rows: rows.clamp(DECODE_ROWS, pages * PAGE_TOKENS),
             pages,
             slots: needs.slots,
-            snapshots: 0,
+            snapshots: if needs.layers.iter().any(|layer| layer.state > 0) { needs.slots } else { 0 },
         },
     })
 }

@@ -4,6 +4,8 @@
 
 mod arrange;
 mod checkpoint;
+mod cut;
+mod division;
 mod error;
 mod family;
 mod format;
@@ -12,12 +14,16 @@ mod limits;
 mod model;
 mod recipe;
 mod rope;
+mod shard;
 mod spec;
 mod tensor;
 
+pub use cut::{Cut, Piece, Runs};
+pub use division::Division;
 pub use error::{Error, Result};
 pub use format::{Format, lookup};
 pub use model::{Model, Source};
 pub use rope::Rope;
+pub use shard::{Portion, Shard};
 pub use spec::{Attention, Delta, Experts, FeedForward, Layer, Mixer, ModelSpec, Weight};
 pub use tensor::Tensor;

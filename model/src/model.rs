@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use crate::arrange::{arrange, missing};
 use crate::recipe::Recipes;
-use crate::{Error, ModelSpec, Result, Tensor, checkpoint, gguf, limits};
+use crate::{Error, Format, ModelSpec, Piece, Result, Tensor, checkpoint, gguf, limits};
 
 /// Where the tokenizer, the chat template and the stop tokens are found.
 pub enum Source {
@@ -68,6 +68,27 @@ impl Model {
     /// be reordered or converted, which happens on each call.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         self.recipes.get(name).ok_or_else(|| missing(name))?.make()
+    }
+
+    /// A cut of [`Model::tensor`]. It is refused if it does not fit.
+    pub fn piece(&self, Piece { name, cut }: &Piece) -> Result<Tensor> {
+        let recipe = self.recipes.get(name).ok_or_else(|| missing(name))?;
+        cut.check(name, recipe.shape(), recipe.format.block_values())?;
+        cut.take(recipe.make()?)
+    }
+
+    /// The size of what [`Model::piece`] gives, or zero if it refuses.
+    pub fn piece_bytes(&self, Piece { name, cut }: &Piece) -> u64 {
+        let size = self.recipes.get(name).and_then(|recipe| {
+            cut.check(name, recipe.shape(), recipe.format.block_values()).ok()?;
+            let (rows, columns) = cut.shape(recipe.shape());
+            recipe.format.size(rows, columns).ok()
+        });
+        size.unwrap_or(0) as u64
+    }
+
+    pub fn format(&self, name: &str) -> Option<Format> {
+        self.recipes.get(name).map(|recipe| recipe.format)
     }
 
     /// The size of the tensors that a stage with these layers needs.

@@ -183,18 +183,40 @@ impl Layer {
     }
 
     fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {
-        let norms = [("attn_norm.weight", 1, hidden), ("ffn_norm.weight", 1, hidden)];
-        let parts = norms.into_iter().chain(self.mixer.parts(hidden)).chain(self.feed_forward.parts(hidden));
-        parts
+        Self::parts(Some(self.mixer), Some(self.feed_forward), hidden)
             .map(|(part, rows, columns)| Weight { name: Self::tensor_name(index, part), rows, columns })
             .collect()
+    }
+
+    /// The tensors of a layer with these blocks.
+    pub(crate) fn parts(
+        mixer: Option<Mixer>,
+        feed_forward: Option<FeedForward>,
+        hidden: usize,
+    ) -> impl Iterator<Item = Part> + Clone {
+        let mixer = mixer.map(|mixer| ("attn_norm.weight", mixer.parts(hidden)));
+        let feed_forward = feed_forward.map(|block| ("ffn_norm.weight", block.parts(hidden)));
+        let blocks = mixer.into_iter().chain(feed_forward);
+        blocks.flat_map(move |(norm, parts)| [(norm, 1, hidden)].into_iter().chain(parts))
     }
 }
 
 /// A tensor's name within its layer, its rows and its columns.
-type Part = (&'static str, usize, usize);
+pub(crate) type Part = (&'static str, usize, usize);
 
 impl Mixer {
+    /// The heads of keys, and how many heads of the result read each.
+    pub(crate) fn groups(self) -> (usize, usize) {
+        match self {
+            Self::Attention(Attention { heads, kv_heads, .. }) => (kv_heads, heads / kv_heads),
+            Self::Delta(Delta { key_heads, value_heads, .. }) => (key_heads, value_heads / key_heads),
+        }
+    }
+
+    pub(crate) fn head_dim(self) -> usize {
+        if let Self::Attention(attention) = self { attention.head_dim } else { Delta::HEAD_DIM }
+    }
+
     fn parts(self, hidden: usize) -> Vec<Part> {
         match self {
             Self::Attention(Attention { heads, kv_heads, head_dim, bias, head_norms, gated, .. }) => {

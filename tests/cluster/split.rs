@@ -9,7 +9,7 @@ use tandem_kernels::Device;
 use tandem_model::{Model, ModelSpec};
 use tandem_step::{Sampled, Sampling};
 use tandem_transport::{Identity, Node};
-use tandem_worker::{Weights, Worker};
+use tandem_worker::Worker;
 
 use crate::process::{PATIENCE, TOKEN, worker};
 use crate::tiny::Tiny;
@@ -75,8 +75,7 @@ async fn answers(path: &str, local: usize, remote: usize) -> Vec<Vec<Sampled>> {
     for _ in 0..local {
         let worker = Worker::new("local".into(), Device::Cpu { threads: 1 }, None).unwrap();
         let (model, door) = (model.clone(), door.clone());
-        let weights: Weights = Arc::new(move |name| Ok(model.tensor(name)?));
-        tokio::spawn(worker.serve_locally(node.clone(), weights, move |reports| door.admit(reports)));
+        tokio::spawn(worker.serve_locally(node.clone(), model, move |reports| door.admit(reports)));
     }
     tokio::select! {
         answers = tokio::time::timeout(PATIENCE, ask(coordinator, model.spec(), local + remote)) => answers.unwrap(),

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde::Deserialize;
 use tandem_kernels::{Backend, PageTables};
-use tandem_model::{Model, ModelSpec};
-use tandem_step::{Limits, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
+use tandem_model::{Model, ModelSpec, Shard};
+use tandem_step::{KvType, Limits, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
 use tandem_worker::build_program;
 
 const LIMITS: Limits = Limits { rows: 128, pages: 4, slots: 1, snapshots: 0 };
@@ -30,7 +30,8 @@ impl Record {
 
     /// The furthest that any log probability is from the record, when `model`'s tensors run as `spec`.
     pub fn distance(&self, backend: &mut dyn Backend, model: &Model, spec: &ModelSpec) -> f32 {
-        let program = build_program(backend, spec, 0..spec.layers.len(), &mut |name| Ok(model.tensor(name)?));
+        let shard = Shard::whole(spec, 0..spec.layers.len());
+        let program = build_program(backend, &shard, KvType::F16, &mut |piece| Ok(model.piece(piece)?));
         backend.prepare(program.unwrap(), LIMITS).unwrap();
         let mut tables = PageTables::new(LIMITS, spec.vocab);
         let sampling = Sampling { logprobs: Some(spec.vocab as u8), ..Sampling::GREEDY };

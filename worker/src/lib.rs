@@ -7,7 +7,7 @@ mod stage;
 
 pub use pass::build_program;
 pub use remote::join;
-pub use session::{Weights, Worker};
+pub use session::{Fetch, Weights, Worker};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -3,54 +3,64 @@
 //! The residual is kept divided by the model's `residual_scale`, so that blocks add to it unscaled. Only norms
 //! read it, and to them that changes nothing but the epsilon.
 
-use std::ops::Range;
+use std::collections::HashMap;
 
 use tandem_kernels::{
     Attend, Backend, Buffer, ExpertSet, Heads, Matrix, Mixture, Norm, Op, Operand, Parts, Program, Recur,
     Vector,
 };
-use tandem_model::{Attention, Delta, Experts, FeedForward, Layer, Mixer, ModelSpec, Tensor};
+use tandem_model::{Attention, Delta, Experts, FeedForward, Layer, Mixer, ModelSpec, Piece, Shard, Tensor};
+use tandem_step::KvType;
 
-use crate::Result;
+use crate::{Error, Result};
 
-/// Loads what `layers` need into `backend`, asking `fetch` for each tensor once, and returns their pass.
+/// Loads `shard` into `backend`, asking `fetch` for each of its pieces once, and returns its pass.
 /// It starts from tokens if it has the first layer, and ends in a drawn token if it has the last.
 pub fn build_program(
     backend: &mut dyn Backend,
-    spec: &ModelSpec,
-    layers: Range<usize>,
-    fetch: &mut dyn FnMut(&str) -> Result<Tensor>,
+    shard: &Shard,
+    kv: KvType,
+    fetch: &mut dyn FnMut(&Piece) -> Result<Tensor>,
 ) -> Result<Program> {
+    let spec = &shard.spec;
     let mut program = Program::new(spec.rope.clone());
     let residual = program.buffer(spec.hidden);
-    let mut pass =
-        Pass { backend, fetch, spec, program, residual, buffers: Vec::new(), operands: Vec::new() };
+    let pieces = shard.pieces().into_iter().map(|piece| (piece.name.clone(), piece)).collect();
+    let (buffers, operands) = (Vec::new(), Vec::new());
+    let mut pass = Pass { backend, fetch, shard, pieces, kv, program, residual, buffers, operands };
 
-    let table = (layers.start == 0).then(|| pass.matrix(&[ModelSpec::EMBEDDING.into()])).transpose()?;
+    let table = shard.embedding().map(|piece| pass.table(&piece)).transpose()?;
     match table {
         Some(table) => pass.program.ops.push(Op::Embed {
             table,
             scale: spec.embedding_scale / spec.residual_scale,
             output: residual,
         }),
-        None => pass.program.input = Some(residual),
+        None => pass.program.input = (shard.rank == 0).then_some(residual),
     }
-    for index in layers.clone() {
+    pass.sum("input".into());
+    for (index, mixer, feed_forward) in shard.blocks() {
         let name = |part: &str| Layer::tensor_name(index, part);
-        match spec.layers[index].mixer {
-            Mixer::Attention(attention) => pass.attention(&name, attention)?,
-            Mixer::Delta(heads) => pass.delta(&name, heads)?,
+        match mixer {
+            Some(Mixer::Attention(attention)) => pass.attention(&name, attention)?,
+            Some(Mixer::Delta(heads)) => pass.delta(&name, heads)?,
+            None => (),
         }
-        match spec.layers[index].feed_forward {
-            FeedForward::Dense { width } => pass.dense(&name, width)?,
-            FeedForward::Experts(experts) => pass.experts(&name, experts)?,
+        pass.sum(name("mixer"));
+        match feed_forward {
+            Some(FeedForward::Dense { width }) => pass.dense(&name, width)?,
+            Some(FeedForward::Experts(experts)) => pass.experts(&name, experts)?,
+            None => (),
         }
+        pass.sum(name("ffn"));
     }
-    if layers.end == spec.layers.len() {
+    if let Some(head) = shard.head() {
         let norm = pass.residual_norm(ModelSpec::HEAD_NORM, spec.logit_scale)?;
-        let matrix = table.filter(|_| spec.tied).map_or_else(|| pass.matrix(&[spec.head().into()]), Ok)?;
+        let tied = table.filter(|_| shard.embedding().as_ref() == Some(&head));
+        let matrix = tied.map_or_else(|| pass.table(&head), Ok)?;
         pass.program.ops.push(Op::Sample { input: residual, norm, matrix });
-    } else {
+        pass.program.vocabulary_shares = shard.vocabulary_shares.clone();
+    } else if shard.rank == 0 {
         pass.program.output = Some(residual);
     }
     Ok(pass.program)
@@ -61,8 +71,11 @@ type Names<'a> = &'a dyn Fn(&str) -> String;
 
 struct Pass<'a> {
     backend: &'a mut dyn Backend,
-    fetch: &'a mut dyn FnMut(&str) -> Result<Tensor>,
-    spec: &'a ModelSpec,
+    fetch: &'a mut dyn FnMut(&Piece) -> Result<Tensor>,
+    shard: &'a Shard,
+    /// By their tensors' names.
+    pieces: HashMap<String, Piece>,
+    kv: KvType,
     program: Program,
     residual: Buffer,
     /// Scratch by width. Each block is done with its scratch before the next begins, so they share it.
@@ -86,8 +99,24 @@ impl Pass<'_> {
         reuse(&mut self.operands, width, || self.program.operand(width))
     }
 
+    fn tensor(&mut self, name: &str) -> Result<Tensor> {
+        let piece = self.pieces.get(name).ok_or_else(|| Error::Other(format!("the shard lacks {name}")))?;
+        (self.fetch)(piece)
+    }
+
     fn tensors(&mut self, names: &[String]) -> Result<Vec<Tensor>> {
-        names.iter().map(|name| (self.fetch)(name)).collect()
+        names.iter().map(|name| self.tensor(name)).collect()
+    }
+
+    /// The embedding or the output head, which may be two cuts of one tensor.
+    fn table(&mut self, piece: &Piece) -> Result<Matrix> {
+        Ok(self.backend.load_matrix(&piece.name, Parts::Stacked(&[(self.fetch)(piece)?]))?)
+    }
+
+    fn sum(&mut self, name: String) {
+        if self.shard.ranks > 1 {
+            self.program.ops.push(Op::Sum { name, residual: self.residual });
+        }
     }
 
     fn matrix(&mut self, names: &[String]) -> Result<Matrix> {
@@ -109,11 +138,11 @@ impl Pass<'_> {
     }
 
     fn head_norm(&mut self, name: String) -> Result<Norm> {
-        Ok(Norm { weight: self.vector(&[name])?, epsilon: self.spec.norm_epsilon })
+        Ok(Norm { weight: self.vector(&[name])?, epsilon: self.shard.spec.norm_epsilon })
     }
 
     fn residual_norm(&mut self, name: &str, scale: f32) -> Result<Norm> {
-        let epsilon = self.spec.norm_epsilon / self.spec.residual_scale.powi(2);
+        let epsilon = self.shard.spec.norm_epsilon / self.shard.spec.residual_scale.powi(2);
         Ok(Norm { weight: self.scaled_vector(&[name.into()], scale)?, epsilon })
     }
 
@@ -152,7 +181,7 @@ impl Pass<'_> {
             name: name("attn"),
             qkv,
             heads,
-            kv: tandem_step::KvType::F16,
+            kv: self.kv,
             norms,
             scale,
             gated,
@@ -189,7 +218,7 @@ impl Pass<'_> {
     fn dense(&mut self, name: Names, width: usize) -> Result<()> {
         let (output, norm) = (self.operand(width), self.residual_norm(&name("ffn_norm.weight"), 1.0)?);
         let names = ["ffn_gate.weight", "ffn_up.weight"].map(name);
-        let tensors = [(self.fetch)(&names[0])?, (self.fetch)(&names[1])?];
+        let tensors = [self.tensor(&names[0])?, self.tensor(&names[1])?];
         let matrix = self.backend.load_matrix(&names.join(" + "), Parts::Gated(&tensors))?;
         self.program.ops.push(Op::Gate { input: self.residual, norm, matrix, output });
         self.accumulate(output, name("ffn_down.weight"))

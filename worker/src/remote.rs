@@ -5,14 +5,14 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_model::{Format, Tensor};
+use tandem_model::{Format, Piece, Tensor};
 use tandem_proto::cluster::TensorName;
 use tandem_proto::cluster::cluster_client::ClusterClient;
 use tandem_transport::{DialError, Identity, Node, dial};
 use tokio_stream::StreamExt;
 use tonic::transport::Channel;
 
-use crate::{Error, Result, Weights, Worker};
+use crate::{Error, Fetch, Result, Weights, Worker};
 
 const RETRY: Duration = Duration::from_millis(500);
 
@@ -64,11 +64,7 @@ async fn attend(worker: &Worker, name: &str, identity: &Identity) -> Result<()> 
     let result = match client.clone().join(reports).await {
         Ok(orders) => {
             tracing::info!(worker = worker.name(), "joined {address}");
-            let runtime = tokio::runtime::Handle::current();
-            let weights: Weights = Arc::new(move |name| {
-                let tensor = runtime.block_on(fetch(client.clone(), name));
-                tensor.map_err(|cause| Error::Fetch { name: name.into(), cause: cause.to_string() })
-            });
+            let weights = Arc::new(Remote(client, tokio::runtime::Handle::current()));
             session.follow(orders.into_inner().map_while(Result::ok), weights, Some(address)).await;
             Ok(())
         }
@@ -81,8 +77,24 @@ async fn attend(worker: &Worker, name: &str, identity: &Identity) -> Result<()> 
     result
 }
 
-async fn fetch(mut client: ClusterClient<Channel>, name: &str) -> Result<Tensor, Box<dyn std::error::Error>> {
-    let mut chunks = client.fetch(TensorName { name: name.into() }).await?.into_inner();
+struct Remote(ClusterClient<Channel>, tokio::runtime::Handle);
+
+impl Weights for Remote {
+    fn open(&self, _: Vec<Piece>) -> Fetch {
+        let (client, runtime) = (self.0.clone(), self.1.clone());
+        Box::new(move |piece| {
+            let tensor = runtime.block_on(fetch(client.clone(), piece));
+            tensor.map_err(|cause| Error::Fetch { name: piece.to_string(), cause: cause.to_string() })
+        })
+    }
+}
+
+async fn fetch(
+    mut client: ClusterClient<Channel>,
+    piece: &Piece,
+) -> Result<Tensor, Box<dyn std::error::Error>> {
+    let mut chunks =
+        client.fetch(TensorName { piece: postcard::to_stdvec(piece)?.into() }).await?.into_inner();
     let first = chunks.message().await?.ok_or("nothing came")?;
     let header = first.header.ok_or("it has no header")?;
     let format: Format = postcard::from_bytes(&header.format)?;

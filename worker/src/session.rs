@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tandem_kernels::{Device, PageTables};
-use tandem_model::{ModelSpec, Tensor};
+use tandem_model::{Model, Piece, Shard, Tensor};
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Hello, Order, PROTOCOL, Progress, Ready, Report};
-use tandem_step::Limits;
+use tandem_step::{KvType, Limits, Verify};
 use tandem_transport::{LinkError, Mailbox, Node};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -18,8 +18,21 @@ use tokio_stream::{Stream, StreamExt};
 use crate::stage::Stage;
 use crate::{Error, Result, build_program};
 
-/// Gives a tensor by name. It may block.
-pub type Weights = Arc<dyn Fn(&str) -> Result<Tensor> + Send + Sync>;
+/// Where a worker gets its weights.
+pub trait Weights: Send + Sync {
+    /// Starts one load, which will ask for each of `pieces`, in about that order.
+    fn open(&self, pieces: Vec<Piece>) -> Fetch;
+}
+
+/// It may block.
+pub type Fetch = Box<dyn FnMut(&Piece) -> Result<Tensor> + Send>;
+
+impl Weights for Arc<Model> {
+    fn open(&self, _: Vec<Piece>) -> Fetch {
+        let model = self.clone();
+        Box::new(move |piece| Ok(model.piece(piece)?))
+    }
+}
 
 #[derive(Clone)]
 pub struct Worker {
@@ -86,11 +99,11 @@ impl Worker {
     pub async fn serve_locally<S: Stream<Item = Order> + Unpin>(
         self,
         node: Node,
-        weights: Weights,
+        model: Arc<Model>,
         admit: impl FnOnce(UnboundedReceiverStream<Report>) -> S,
     ) {
         let (session, reports) = self.open(node, 0);
-        session.follow(admit(reports), weights, None).await;
+        session.follow(admit(reports), Arc::new(model), None).await;
     }
 }
 
@@ -105,7 +118,7 @@ impl Session {
     pub(crate) async fn follow(
         self,
         mut orders: impl Stream<Item = Order> + Unpin,
-        weights: Weights,
+        weights: Arc<dyn Weights>,
         home: Option<SocketAddr>,
     ) {
         let mut order = orders.next().await;
@@ -122,7 +135,7 @@ impl Session {
         &self,
         assignment: Assignment,
         orders: &mut (impl Stream<Item = Order> + Unpin),
-        weights: &Weights,
+        weights: &Arc<dyn Weights>,
         home: Option<SocketAddr>,
     ) -> Option<Order> {
         let mailbox = Mailbox { plan: assignment.plan, stage: assignment.stage };
@@ -132,7 +145,7 @@ impl Session {
         let release = Release { node: self.node.clone(), mailbox, released: Arc::default() };
         let (session, weights, released) = (self.clone(), weights.clone(), release.released.clone());
         let mut thread = tokio::task::spawn_blocking(move || -> Result<Infallible> {
-            session.load(&assignment, &weights, &released)?.run(&mut inbox, &outlet)
+            session.load(&assignment, &*weights, &released)?.run(&mut inbox, &outlet)
         });
         let cause = tokio::select! {
             biased;
@@ -154,34 +167,43 @@ impl Session {
         }
     }
 
-    fn load(&self, assignment: &Assignment, weights: &Weights, released: &AtomicBool) -> Result<Stage> {
-        let &Assignment { plan, stage, first_layer, end_layer, rows, pages, slots, .. } = assignment;
-        let layers = first_layer as usize..end_layer as usize;
-        let spec = postcard::from_bytes::<ModelSpec>(&assignment.spec)
-            .ok()
-            .filter(|spec| spec.layers.get(layers.clone()).is_some());
-        let spec = spec.ok_or_else(|| Error::Other("the assignment is malformed".into()))?;
-        let mut loaded_bytes = 0;
-        let mut fetch = |name: &str| {
+    fn load(&self, assignment: &Assignment, weights: &dyn Weights, released: &AtomicBool) -> Result<Stage> {
+        let &Assignment { plan, stage, .. } = assignment;
+        let work = postcard::from_bytes::<(Shard, Limits, KvType, Verify)>(&assignment.work);
+        let (shard, limits, kv, verify) = (work.ok().filter(|work| work.0.is_sound()))
+            .ok_or_else(|| Error::Other("the assignment is malformed".into()))?;
+        let (spec, layers) = (&shard.spec, &shard.layers);
+        let (mut source, mut loaded_bytes) = (weights.open(shard.pieces()), 0);
+        let mut fetch = move |piece: &Piece| {
             if released.load(Ordering::Relaxed) {
                 return Err(LinkError::Closed.into());
             }
-            let tensor = weights(name)?;
+            let tensor = source(piece)?;
             loaded_bytes += tensor.bytes().len() as u64;
             self.report(Kind::Progress(Progress { plan, loaded_bytes }));
             Ok(tensor)
         };
         let mut backend = self.worker.device.open()?;
-        let program = build_program(&mut *backend, &spec, layers.clone(), &mut fetch)?;
-        let limits =
-            Limits { rows: rows as usize, pages: pages as usize, slots: slots as usize, snapshots: 0 };
+        let mut program = build_program(&mut *backend, &shard, kv, &mut fetch)?;
+        drop(fetch);
+        program.checked = verify != Verify::Off;
+        let checks_input = program.checked && program.input.is_some();
         backend.prepare(program, limits)?;
         tracing::info!(worker = self.worker.name, "layers {} to {} are loaded", layers.start, layers.end - 1);
-        self.report(Kind::Kernels(cluster::Kernels { plan, names: backend.kernels() }));
+        let (session, mut reported) = (self.clone(), Vec::new());
+        let mut note_kernels = move |names: Vec<String>| {
+            if names != reported {
+                reported.clone_from(&names);
+                session.report(Kind::Kernels(cluster::Kernels { plan, names }));
+            }
+        };
+        note_kernels(backend.kernels());
         self.report(Kind::Ready(Ready { plan, allocated_bytes: backend.allocated() }));
         Ok(Stage {
             index: stage,
             last: layers.end == spec.layers.len(),
+            checks_input,
+            note_kernels: Box::new(note_kernels),
             backend,
             tables: PageTables::new(limits, spec.vocab),
         })

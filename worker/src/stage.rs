@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 
 use tandem_kernels::{Backend, Output, PageTables};
+use tandem_step::Fault;
 use tandem_transport::{Cargo, Frame, Inbox, Outlet};
 
 use crate::Result;
@@ -11,6 +12,9 @@ use crate::Result;
 pub(crate) struct Stage {
     pub index: u32,
     pub last: bool,
+    pub checks_input: bool,
+    /// Tells the coordinator, if they have changed.
+    pub note_kernels: Box<dyn FnMut(Vec<String>)>,
     pub backend: Box<dyn Backend>,
     pub tables: PageTables,
 }
@@ -37,13 +41,19 @@ impl Stage {
         if !matches!(frame.cargo, Cargo::Step(_)) {
             return Ok(frame);
         }
-        let Output { rows, sampled, faults, .. } = self.backend.collect()?;
+        let Output { rows, sampled, mut faults, input_sum, rows_sum, .. } = self.backend.collect()?;
+        if self.checks_input && input_sum != frame.rows_sum {
+            faults.insert(0, Fault::Activations);
+        }
+        if !faults.is_empty() {
+            (self.note_kernels)(self.backend.kernels());
+        }
         Ok(if !faults.is_empty() {
             Frame { cargo: Cargo::Faulted { seat: self.index, faults }, rows: Vec::new(), ..frame }
         } else if self.last {
             Frame { cargo: Cargo::Sampled(sampled), rows, ..frame }
         } else {
-            Frame { rows, ..frame }
+            Frame { rows, rows_sum, ..frame }
         })
     }
 }
