@@ -32,7 +32,7 @@ fn set_scale(format: Format, block: &mut [u8], scale: f32) {
             let (end, sign) = if format == Format::FP8 { (132, 0x80) } else { (12, 0) };
             block[4..end].iter_mut().for_each(|byte| *byte = *byte & sign | (*byte & 0x7f).min(0x7e));
         }
-        Format::INT4_G32 | Format::INT4_G128 => block[2] %= 17,
+        Format::INT4_G32 | Format::INT4_G64 | Format::INT4_G128 => block[2] %= 17,
         _ => (),
     }
 }

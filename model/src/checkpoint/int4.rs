@@ -84,7 +84,7 @@ impl Layer {
         // A row that ends in part of a group never passes for one with a smaller power of two.
         let size = self.group_size();
         let whole = self.columns.is_multiple_of(self.groups) && (self.groups == 1 || size.is_power_of_two());
-        let mut formats = [Format::INT4_G128, Format::INT4_G32].into_iter();
+        let mut formats = [Format::INT4_G128, Format::INT4_G64, Format::INT4_G32].into_iter();
         let format = formats.find(|format| whole && size.is_multiple_of(format.block_values()));
         let format = format.ok_or_else(|| Error::Unknown {
             what: format!("{} groups over the {} inputs of {:?}", self.groups, self.columns, self.codes.name),

@@ -66,6 +66,7 @@ formats! {
     FP8: 128, [4, 128], lookup::fp8;
     /// An f16 scale, a zero point of at most 16, and codes as in Q4_0.
     INT4_G32: 32, [2, 1, 16], blocks::int4::<19, 32>;
+    INT4_G64: 64, [2, 1, 32], blocks::int4::<35, 64>;
     INT4_G128: 128, [2, 1, 64], blocks::int4::<67, 128>;
 }
 

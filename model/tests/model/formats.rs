@@ -106,7 +106,7 @@ fn every_checkpoint_layout_decodes_as_in_its_library() {
         ("compressed_int4_zeros", Format::INT4_G32),
         ("compressed_int4_rows", Format::INT4_G128),
         ("gptq", Format::INT4_G128),
-        ("gptq_v2", Format::INT4_G32),
+        ("gptq_v2", Format::INT4_G64),
         ("awq", Format::INT4_G128),
         ("auto_round_gptq", Format::INT4_G32),
         ("auto_round_gptqmodel", Format::INT4_G128),

@@ -187,7 +187,7 @@ macro_rules! on_format {
     ($format:expr, $routine:ident, float => $float:expr, quantized => $quantized:expr) => {
         on_format!(@arms $format, $routine,
             $float, floats [F32 F16 BF16 FP8],
-            $quantized, plain [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 INT4_G32 INT4_G128],
+            $quantized, plain [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 INT4_G32 INT4_G64 INT4_G128],
             $quantized, nested [Q2_K Q3_K Q4_K Q5_K Q6_K],
             $quantized, tables [IQ4_NL IQ4_XS MXFP4 NVFP4],
             $quantized, books [IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S])

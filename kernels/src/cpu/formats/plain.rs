@@ -129,4 +129,5 @@ macro_rules! int4 {
 }
 
 int4!(INT4_G32, 20);
+int4!(INT4_G64, 36);
 int4!(INT4_G128, 68);

@@ -121,15 +121,22 @@ struct INT4_G32 : BlockScales {
     }
 };
 
-struct INT4_G128 : Span {
-    static constexpr int BYTES = 134;
+// Groups of 4-bit integers that cover one span or two.
+template <int GROUPS>
+struct Groups : Span {
+    static constexpr int BYTES = 128 + 3 * GROUPS;
     u32 scale, zero;
-    INLINE INT4_G128(Span span)
-        : Span(span), scale(both_low(read<f16, 0, 4>(quarter / 2))), zero(read<u8, 4, 2>(quarter / 2)) {}
+    INLINE Groups(Span span)
+        : Span(span),
+          scale(both_low(read<f16, 0, 2 * GROUPS>(quarter * GROUPS / 4))),
+          zero(read<u8, 2 * GROUPS, GROUPS>(quarter * GROUPS / 4)) {}
     INLINE void decode(int piece, Piece& out) const {
-        scale_nibbles(read<uint4, 6, 128>(quarter * 2 + piece / 2), piece % 2, zero, scale, out);
+        scale_nibbles(read<uint4, 3 * GROUPS, 128>(quarter * 2 + piece / 2), piece % 2, zero, scale, out);
     }
 };
+
+using INT4_G64 = Groups<4>;
+using INT4_G128 = Groups<2>;
 
 // A format with a scale and an offset for each 32 values.
 struct BlockOffsets : Span {

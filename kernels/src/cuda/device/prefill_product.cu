@@ -148,7 +148,7 @@ INLINE void multiply(const Product& product, Rings rings) {
         write_sums<Job::SIZE>({product, int(job.segment.first_output + strip * STRIP_ROWS + lane() / 4 * 2)},
                               job.group, sums);
     });
-    if (CHECKED) settle(product.ledger, balance);
+    settle(product.ledger, balance);
 }
 
 extern "C" __global__ void __launch_bounds__(HOPPER ? 384 : 288, 1)

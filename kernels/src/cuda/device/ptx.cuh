@@ -11,6 +11,11 @@ typedef unsigned long long u64;
 #define ROLLED _Pragma("unroll 1")
 #define INFINITY __int_as_float(0x7f800000)
 
+#if __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
 constexpr u32 ALL_LANES = 0xffffffff;
 
 INLINE u32 lane() { return threadIdx.x % 32; }
@@ -42,7 +47,13 @@ INLINE void team_barrier() {
 
 INLINE u32 pack(float low, float high) {
     u32 pair;
+#if __CUDA_ARCH__ < 800
+    asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#else
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#endif
     return pair;
 }
 
@@ -129,8 +140,17 @@ struct Max {
     }
 };
 
+INLINE u32 largest_of_lanes(u32 value) {
+#if __CUDA_ARCH__ < 800
+    return across_lanes(value, Max());
+#else
+    return __reduce_max_sync(ALL_LANES, value);
+#endif
+}
+
 // Adds what a warp read, less what it should have read, to an entry that is zero after a clean step.
 INLINE void settle(u32* ledger, u32 balance) {
+    if (!CHECKED) return;
     balance = across_lanes(balance, Add());
     if (lane() == 0 && balance != 0) atomicAdd(ledger, balance);
 }

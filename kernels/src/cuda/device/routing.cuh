@@ -21,8 +21,8 @@ INLINE Choice choose(const float* logits) {
         UNROLL for (int i = 0; i < OWN; i++) {
             if (orders[i] > best) best = orders[i], index = i * 32 + lane();
         }
-        u32 largest = __reduce_max_sync(ALL_LANES, best);
-        index = __reduce_min_sync(ALL_LANES, best == largest ? index : ~0u);
+        u32 largest = largest_of_lanes(best);
+        index = ~largest_of_lanes(best == largest ? ~index : 0);
         UNROLL for (int i = 0; i < OWN; i++) {
             if (i * 32 + lane() == index) orders[i] = 0;
         }
