@@ -98,7 +98,7 @@ pub(crate) struct Row<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub(crate) fn phase(&self) -> Phase {
+    pub fn phase(&self) -> Phase {
         self.step.phase
     }
 
@@ -111,7 +111,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Each sequence, with the index of its first row and its pages.
-    pub(crate) fn sequences(&self) -> impl Iterator<Item = (usize, &'a Sequence, &'a [u32])> + use<'a> {
+    pub fn sequences(&self) -> impl Iterator<Item = (usize, &'a Sequence, &'a [u32])> + use<'a> {
         let tables = self.tables;
         self.step.sequences.iter().scan(0, move |next, sequence| {
             let first = std::mem::replace(next, *next + sequence.tokens.len());

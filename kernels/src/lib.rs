@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code, reason = "kernels use SIMD intrinsics and the CUDA driver")]
 
+mod audit;
 mod backend;
 mod batch;
 mod checksum;
@@ -20,6 +21,7 @@ mod reference;
 mod sampling;
 mod tap;
 
+pub use audit::{Audited, History, Standing};
 pub use backend::{Backend, Error, Output, Result};
 pub use batch::{Batch, PageTables};
 pub use cpu::Cpu;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tandem_kernels::{Device, PageTables};
+use tandem_kernels::{Audited, Backend, Device, History, PageTables};
 use tandem_model::{Model, Piece, Shard, Tensor};
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Hello, Order, PROTOCOL, Progress, Ready, Report};
@@ -37,7 +37,8 @@ impl Weights for Arc<Model> {
 #[derive(Clone)]
 pub struct Worker {
     name: String,
-    device: Device,
+    open: Arc<dyn Fn() -> tandem_kernels::Result<Box<dyn Backend>> + Send + Sync>,
+    history: History,
     description: cluster::Device,
 }
 
@@ -73,7 +74,20 @@ impl Worker {
             weight_growth: probe.weight_growth,
             prefill_rows: probe.prefill_rows,
         };
-        Ok(Self { name, device, description })
+        Ok(Self { name, open: Arc::new(move || device.open()), history: History::default(), description })
+    }
+
+    /// Puts `wrap` round the device at each load, beneath the audits.
+    pub fn wrapping(
+        self,
+        wrap: impl Fn(Box<dyn Backend>) -> Box<dyn Backend> + Send + Sync + 'static,
+    ) -> Self {
+        Self { open: Arc::new(move || (self.open)().map(&wrap)), ..self }
+    }
+
+    /// What the audits have found of the device's kernels.
+    pub fn history(&self) -> History {
+        self.history.clone()
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -183,27 +197,20 @@ impl Session {
             self.report(Kind::Progress(Progress { plan, loaded_bytes }));
             Ok(tensor)
         };
-        let mut backend = self.worker.device.open()?;
-        let mut program = build_program(&mut *backend, &shard, kv, &mut fetch)?;
+        let session = self.clone();
+        let report = move |names| session.report(Kind::Kernels(cluster::Kernels { plan, names }));
+        let mut backend =
+            Box::new(Audited::new((self.worker.open)()?, verify, self.worker.history(), report));
+        let program = build_program(&mut *backend, &shard, kv, &mut fetch)?;
         drop(fetch);
-        program.checked = verify != Verify::Off;
-        let checks_input = program.checked && program.input.is_some();
+        let checks_input = verify != Verify::Off && program.input.is_some();
         backend.prepare(program, limits)?;
         tracing::info!(worker = self.worker.name, "layers {} to {} are loaded", layers.start, layers.end - 1);
-        let (session, mut reported) = (self.clone(), Vec::new());
-        let mut note_kernels = move |names: Vec<String>| {
-            if names != reported {
-                reported.clone_from(&names);
-                session.report(Kind::Kernels(cluster::Kernels { plan, names }));
-            }
-        };
-        note_kernels(backend.kernels());
         self.report(Kind::Ready(Ready { plan, allocated_bytes: backend.allocated() }));
         Ok(Stage {
             index: stage,
             last: layers.end == spec.layers.len(),
             checks_input,
-            note_kernels: Box::new(note_kernels),
             backend,
             tables: PageTables::new(limits, spec.vocab),
         })

@@ -13,8 +13,6 @@ pub(crate) struct Stage {
     pub index: u32,
     pub last: bool,
     pub checks_input: bool,
-    /// Tells the coordinator, if they have changed.
-    pub note_kernels: Box<dyn FnMut(Vec<String>)>,
     pub backend: Box<dyn Backend>,
     pub tables: PageTables,
 }
@@ -44,9 +42,6 @@ impl Stage {
         let Output { rows, sampled, mut faults, input_sum, rows_sum, .. } = self.backend.collect()?;
         if self.checks_input && input_sum != frame.rows_sum {
             faults.insert(0, Fault::Activations);
-        }
-        if !faults.is_empty() {
-            (self.note_kernels)(self.backend.kernels());
         }
         Ok(if !faults.is_empty() {
             Frame { cargo: Cargo::Faulted { seat: self.index, faults }, rows: Vec::new(), ..frame }

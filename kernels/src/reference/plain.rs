@@ -19,8 +19,9 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }
 
+/// The largest magnitude. As bits, what is not finite is the largest.
 pub fn peak(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |most, value| most.max(value.abs()))
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
 }
 
 pub fn sigmoid(x: f32) -> f32 {
@@ -165,7 +166,7 @@ pub struct Recurrence<'a> {
 
 /// What one row does to a head's matrix.
 pub struct Update {
-    pub query: Vec<f32>,
+    query: Vec<f32>,
     key: Vec<f32>,
     value: Vec<f32>,
     decay: f32,
