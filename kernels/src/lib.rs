@@ -17,6 +17,7 @@ mod damage;
 mod device;
 mod peers;
 mod program;
+pub mod random;
 mod reference;
 mod sampling;
 mod tap;

@@ -5,10 +5,9 @@
 
 pub(crate) mod cases;
 mod hybrids;
-mod random;
 mod rig;
 
-use crate::{Backend, Reference};
+use crate::{Backend, Reference, random};
 
 pub(crate) struct Subject {
     pub open: Box<dyn Fn() -> Box<dyn Backend>>,

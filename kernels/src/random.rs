@@ -1,8 +1,8 @@
-//! Seeded weights and activations.
+//! Seeded weights and activations, for testing a device without a model.
 
 use fastrand::Rng;
 use half::{bf16, f16};
-use tandem_model::{Format, Tensor};
+use tandem_model::{Format, Tensor, Weight};
 
 /// Zero mean, unit variance.
 pub fn values(rng: &mut Rng, count: usize) -> Vec<f32> {
@@ -53,6 +53,20 @@ pub fn tensor(rng: &mut Rng, format: Format, rows: usize, columns: usize) -> Ten
         }
     };
     Tensor::new(format, rows, columns, bytes).unwrap()
+}
+
+/// One of a model's weights, with values that suit its name. Only a large matrix takes `format`.
+pub fn weight(rng: &mut Rng, format: Format, Weight { name, rows, columns }: &Weight) -> Tensor {
+    let mut floats = |value: fn(f32) -> f32| {
+        let bytes: Vec<u8> = (0..rows * columns).flat_map(|_| value(rng.f32()).to_le_bytes()).collect();
+        Tensor::new(Format::F32, *rows, *columns, bytes).unwrap()
+    };
+    match name {
+        _ if name.ends_with("norm.weight") => floats(|share| 0.8 + 0.4 * share),
+        _ if name.ends_with("ssm_a") => floats(|share| -(-6.0 * share).exp()),
+        _ if name.ends_with("bias") || name.contains("conv1d") => floats(|share| 2.0 * share - 1.0),
+        _ => tensor(rng, if name.contains("gate_inp") { Format::F32 } else { format }, *rows, *columns),
+    }
 }
 
 fn blocks(rng: &mut Rng, format: Format, rows: usize, columns: usize, scale: f32) -> Vec<u8> {
