@@ -15,7 +15,7 @@ use tandem_transport::Node;
 #[group(skip)]
 pub struct Args {
     /// A GGUF file, a Hugging Face folder, or a hub name (owner/repo, owner/repo:Q4_K_M)
-    model: String,
+    pub model: String,
     #[command(flatten)]
     pub devices: crate::devices::Args,
     /// auto picks the fastest plan; layers uses every device

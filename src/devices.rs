@@ -31,7 +31,7 @@ fn gpus() -> Vec<Device> {
 }
 
 impl Args {
-    fn resolve(&self) -> Result<Vec<Device>> {
+    pub fn resolve(&self) -> Result<Vec<Device>> {
         let names: Vec<&str> = self.devices.split(',').map(str::trim).collect();
         let cpus = names.iter().filter(|&&name| name == "cpu").count().max(1);
         let threads = self.threads.map_or((Device::cores() / cpus).max(1), usize::from);

@@ -1,6 +1,7 @@
 //! The command line: parse, wire up, print.
 
 mod bench;
+mod check;
 mod cluster;
 mod devices;
 mod run;
@@ -29,6 +30,8 @@ enum Command {
     Token,
     /// Measure prefill and decode speed
     Bench(bench::Args),
+    /// Test these devices against plain code; with a model, its recall at depth too
+    Check(check::Args),
     /// Show what a server is running, and where
     Status(status::Args),
 }
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(args),
         Command::Worker(args) => worker::run(args),
         Command::Token => token::print(),
+        Command::Check(args) => check::run(args),
         Command::Bench(args) => bench::run(args),
     };
     match result {
@@ -62,7 +66,7 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            error.downcast_ref().map_or(ExitCode::FAILURE, |&failed: &check::Failed| (failed as u8).into())
         }
     }
 }

@@ -15,6 +15,8 @@ pub enum Error {
     OutOfMemory { bytes: usize },
     #[error("the step is malformed: {0}")]
     BadStep(String),
+    #[error("the self-test failed: {0}")]
+    SelfTest(Fault),
     #[error("{0}")]
     Device(String),
 }

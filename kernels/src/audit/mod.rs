@@ -128,7 +128,7 @@ impl Audited {
             faults.into_iter().partition(|fault| matches!(fault, Fault::Kernel { .. }));
         // A kernel that has been replaced may have left anything behind it.
         if let Some(fault) = others.first().filter(|_| kernels.is_empty()) {
-            return Err(Error::Device(format!("the self-test failed: {fault}")));
+            return Err(Error::SelfTest(fault.clone()));
         }
         (self.unreported, self.prefill_credit) = (kernels, 0.0);
         Ok(())
