@@ -94,6 +94,7 @@ impl Args {
             context: self.context.map(usize::from),
             most_context: self.most_context,
             extra_pages: self.extra_pages,
+            keep_failing_devices: false,
             local_workers: workers.len(),
             remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },
             kv: if self.kv == "q8" { KvType::Q8 } else { KvType::F16 },

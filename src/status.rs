@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Result<()> {
     if !status.spare.is_empty() {
         writeln!(out, "spare: {}", status.spare.join(", "))?;
     }
-    let Load { running, queued, pages_used, pages } = status.load;
+    let Load { running, queued, pages_used, pages, .. } = status.load;
     Ok(writeln!(
         out,
         "requests: {running} running, {queued} queued; KV pages: {pages_used} of {pages} in use"

@@ -3,7 +3,7 @@
 use tandem_step::{Sampled, Sampling, Steering};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::Status;
+use crate::{Incident, Status};
 
 pub struct Request {
     pub prompt: Vec<u32>,
@@ -31,6 +31,11 @@ pub trait Guide: Send {
     /// For the token that follows `answer`, which between calls only grows. It must be quick, as every stream waits.
     /// An error ends the request.
     fn steer(&mut self, answer: &[u32]) -> Result<Steering, String>;
+
+    /// Whether it will never steer again. Only then can tokens be guessed, or steps be queued ahead.
+    fn is_spent(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +52,8 @@ pub struct Event {
     pub finish: Option<Finish>,
     /// The prompt's tokens that came from the prefix cache.
     pub cached_tokens: usize,
+    /// The incidents since its last event for which the request was replayed.
+    pub repairs: Vec<Incident>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

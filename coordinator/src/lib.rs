@@ -1,21 +1,24 @@
 //! Forms a cluster from workers and runs requests over it. It speaks in tokens, never in text.
 //!
-//! `planner` and `scheduler` do no I/O and keep no clock. The other modules are the shell around them.
+//! `machine`, with the `planner` and the `scheduler`, does no I/O and keeps no clock. `driver` and `door` are its shell.
 
 mod assignment;
 mod door;
 mod driver;
 mod handle;
+mod machine;
 mod members;
+mod meters;
 mod planner;
 mod scheduler;
-mod serving;
+mod settings;
 mod status;
 
 pub use assignment::StageStatus;
 pub use door::Door;
-pub use driver::{Settings, StartError, start};
+pub use driver::{StartError, start};
 pub use handle::{Command, Coordinator, Event, Finish, Generation, Guide, Request, RequestError};
 pub use planner::{PlanError, Split};
 pub use scheduler::SLOTS;
-pub use status::{Incident, Load, State, Status};
+pub use settings::Settings;
+pub use status::{Incident, LinkStatus, Load, Quarantine, Speed, State, Status, Totals};

@@ -17,7 +17,6 @@ pub(crate) struct Member {
     /// Where it takes steps, unless it is in this process.
     pub address: Option<SocketAddr>,
     /// To the coordinator, unless it is in this process.
-    #[allow(dead_code)]
     pub link: Option<Link>,
 }
 

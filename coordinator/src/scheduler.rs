@@ -1,277 +1,390 @@
-//! Turns requests into steps, and steps' results into tokens. It owns the KV pages.
+//! Turns requests into steps, and steps' results into tokens. It owns the slots and the KV pages.
 //!
 //! Steps pass through every stage in order, so a page that is freed while steps are in flight can be handed
 //! out again at once: whatever still writes to it runs first.
 
+mod forming;
+mod job;
+mod lookup;
+mod pace;
+mod prefix;
+mod repair;
+mod store;
+
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
 
-use tandem_step::{
-    DECODE_ROWS, LAST_SAMPLED, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, PREFILL_ALIGNMENT, Phase, Sampled,
-    Sampling, Sequence, Step,
-};
+use tandem_step::{DECODE_ROWS, PAGE_TOKENS, Phase, Sampled};
 
-use crate::{Event, Finish, Load, Request, RequestError};
+use self::job::Job;
+pub(crate) use self::job::RequestId;
+use self::pace::{DecodeCost, PrefillCost};
+use self::prefix::{Mark, Prefixes, Snapshot};
+pub(crate) use self::repair::Oldest;
+use crate::{Event, Incident, Load, Request, RequestError, Totals};
 
-/// Requests that run at one time.
+/// Requests that run at one time, unless memory or the settings say otherwise.
 pub const SLOTS: usize = DECODE_ROWS;
 /// Requests that may wait for a slot or for pages.
-const MAX_QUEUED: usize = 1024;
+pub(crate) const MAX_QUEUED: usize = 1024;
+/// The request that proves a plan. No other starts while it is open.
+pub(crate) const PROBE: RequestId = 0;
 
-pub(crate) type RequestId = u64;
-
-struct Job {
-    id: RequestId,
-    /// The prompt, then the answer so far.
-    tokens: Vec<u32>,
-    prompt: usize,
-    /// The length of `tokens` at which the answer is cut off.
-    limit: usize,
-    sampling: Sampling,
-    stop_tokens: Vec<u32>,
+/// What the scheduler knows of a plan and its model. The default is no plan.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Shape {
+    pub stages: usize,
+    pub rows: usize,
+    pub pages: usize,
+    pub slots: usize,
+    pub snapshots: usize,
+    pub context: usize,
+    pub vocab: usize,
+    pub recurrent: bool,
+    pub speculate: bool,
 }
 
 struct Running {
     job: Job,
     slot: u32,
     pages: Vec<u32>,
-    /// Positions that have gone into a step.
+    /// Positions that have gone into a step, not counting guesses.
     sent: usize,
+    /// Positions that have come back with a clean verdict.
+    done: usize,
+    /// The pages that every stage is known to have in the slot's table. Stages skip a faulted step.
+    named: usize,
+    last_step: u64,
+    /// Guesses are in flight, so its next position is not known.
+    guessing: bool,
+    /// The snapshot that its first step starts from.
+    restore: Option<u32>,
+    marks: Vec<Mark>,
+    last_snapshot: usize,
 }
 
-/// A step in flight. A request that has left since is `None`, and its token is dropped.
+/// A step in flight.
 struct Flight {
+    /// Counted from one, over all plans.
+    number: u64,
     phase: Phase,
-    /// Each sequence's request, and whether it draws.
-    sequences: Vec<(Option<RequestId>, bool)>,
+    parts: Vec<Part>,
+    snapshots: Vec<Snapshot>,
+    sent: Duration,
+    /// Then its time says nothing of its own cost.
+    behind_prefill: bool,
+    /// It follows a faulted step, and nothing of it is used.
+    void: bool,
+}
+
+/// One sequence of a step in flight.
+struct Part {
+    /// `None` once the request has given up its slot.
+    request: Option<RequestId>,
+    /// The guesses follow these.
+    rows: Range<usize>,
+    guesses: Vec<u32>,
+    draws: usize,
 }
 
 pub(crate) struct Scheduler {
-    limits: Limits,
-    context: usize,
-    vocab: usize,
-    stages: usize,
+    shape: Shape,
     /// Oldest first, as is the queue.
     running: Vec<Running>,
     queue: VecDeque<Job>,
-    free_pages: Vec<u32>,
+    prefixes: Prefixes,
     flights: VecDeque<Flight>,
+    steps: u64,
+    prefill_steps: u64,
+    /// Of this plan.
+    first_step: u64,
+    /// The latest steps that came back with a fault.
+    faulted: Vec<u64>,
     last_phase: Phase,
-    next_id: RequestId,
+    last_return: Duration,
+    prefill_cost: PrefillCost,
+    decode_cost: DecodeCost,
+    pub totals: Totals,
+    /// For clients, in order.
+    pub events: Vec<(RequestId, Result<Event, RequestError>)>,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, context: usize, vocab: usize, stages: usize) -> Self {
+    pub fn new() -> Self {
         Self {
-            limits,
-            context,
-            vocab,
-            stages,
+            shape: Shape::default(),
             running: Vec::new(),
             queue: VecDeque::new(),
-            free_pages: (0..limits.pages as u32).rev().collect(),
+            prefixes: Prefixes::default(),
             flights: VecDeque::new(),
+            steps: 0,
+            prefill_steps: 0,
+            first_step: 1,
+            faulted: Vec::new(),
             last_phase: Phase::Decode,
-            next_id: 0,
+            last_return: Duration::ZERO,
+            prefill_cost: PrefillCost::default(),
+            decode_cost: DecodeCost::default(),
+            totals: Totals::default(),
+            events: Vec::new(),
         }
     }
 
-    pub fn submit(&mut self, request: Request) -> Result<RequestId, RequestError> {
-        self.check(&request)?;
-        let Request { prompt: tokens, max_tokens, sampling, stop_tokens, .. } = request;
-        let prompt = tokens.len();
-        let limit = prompt.saturating_add(max_tokens.unwrap_or(usize::MAX)).min(self.context);
-        self.next_id += 1;
-        self.queue.push_back(Job { id: self.next_id, tokens, prompt, limit, sampling, stop_tokens });
-        Ok(self.next_id)
+    /// The plan is gone. Requests wait for the next, and more may join them.
+    pub fn halt(&mut self, incident: Option<&Incident>) {
+        self.cancel(PROBE);
+        self.rebuild_all(incident);
+        self.flights.clear();
+        self.shape = Shape { context: self.shape.context, vocab: self.shape.vocab, ..Shape::default() };
+        self.prefixes = Prefixes::default();
     }
 
-    fn check(&self, request: &Request) -> Result<(), RequestError> {
-        let invalid = |problem: String| Err(RequestError::Invalid(problem));
-        let Sampling { temperature, top_p, min_p, logprobs, .. } = request.sampling;
-        if request.prompt.len() >= self.context {
-            Err(RequestError::TooLong { prompt: request.prompt.len(), context: self.context })
-        } else if request.prompt.is_empty() {
-            invalid("the prompt is empty".into())
-        } else if let Some(token) = request.prompt.iter().find(|&&token| token as usize >= self.vocab) {
-            invalid(format!("token {token} is outside the model's vocabulary of {}", self.vocab))
-        } else if request.max_tokens == Some(0) {
-            invalid("the answer must be allowed at least one token".into())
-        } else if !(0.0..f32::INFINITY).contains(&temperature)
-            || ![top_p, min_p].iter().all(|p| (0.0..=1.0).contains(p))
-        {
-            invalid("temperature must be zero or more, and top_p and min_p from 0 to 1".into())
-        } else if logprobs.is_some_and(|count| usize::from(count) > MAX_TOP_LOGPROBS) {
-            invalid(format!("at most {MAX_TOP_LOGPROBS} top log probabilities can be reported"))
-        } else if self.queue.len() >= MAX_QUEUED {
-            Err(RequestError::Busy(self.queue.len()))
-        } else {
-            Ok(())
+    pub fn resume(&mut self, shape: Shape) {
+        (self.shape, self.prefixes, self.first_step) = (shape, Prefixes::new(shape), self.steps + 1);
+        (self.prefill_cost, self.decode_cost) = Default::default();
+        let context = shape.context;
+        let cause = format!("a worker was lost, and the others hold a context of only {context} tokens");
+        self.fail_queued(|tokens| tokens >= context, &RequestError::Failed(cause));
+    }
+
+    /// Ends the waiting requests whose length in tokens `doomed` picks.
+    pub fn fail_queued(&mut self, doomed: impl Fn(usize) -> bool, error: &RequestError) {
+        let ids = Vec::from_iter(self.queue.iter().filter(|job| doomed(job.tokens.len())).map(|job| job.id));
+        ids.into_iter().for_each(|id| self.fail(id, error.clone()));
+    }
+
+    pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), RequestError> {
+        if self.queue.len() >= MAX_QUEUED && id != PROBE {
+            return Err(RequestError::Busy(self.queue.len()));
         }
+        self.enqueue(Job::new(id, request, self.shape.context, self.shape.vocab)?);
+        Ok(())
+    }
+
+    fn enqueue(&mut self, job: Job) {
+        self.queue.insert(self.queue.partition_point(|other| other.id < job.id), job);
     }
 
     pub fn cancel(&mut self, id: RequestId) {
-        self.queue.retain(|job| job.id != id);
-        if let Some(index) = self.running.iter().position(|running| running.job.id == id) {
-            self.evict(index);
+        match self.running.iter().position(|running| running.job.id == id) {
+            Some(index) => drop(self.evict(index)),
+            None => self.queue.retain(|job| job.id != id),
         }
     }
 
+    pub fn fail(&mut self, id: RequestId, error: RequestError) {
+        self.cancel(id);
+        self.events.push((id, Err(error)));
+    }
+
+    fn running_mut(&mut self, id: RequestId) -> Option<&mut Running> {
+        self.running.iter_mut().find(|running| running.job.id == id)
+    }
+
     fn evict(&mut self, index: usize) -> Job {
-        let Running { job, pages, .. } = self.running.remove(index);
-        self.free_pages.extend(pages.into_iter().rev());
-        for (id, _) in self.flights.iter_mut().flat_map(|flight| &mut flight.sequences) {
-            id.take_if(|id| *id == job.id);
+        let job = self.prefixes.release(self.running.remove(index));
+        for part in self.flights.iter_mut().flat_map(|flight| &mut flight.parts) {
+            part.request.take_if(|id| *id == job.id);
         }
         job
     }
 
+    fn requeue(&mut self, index: usize) {
+        let job = self.evict(index);
+        self.enqueue(job);
+    }
+
     pub fn load(&self) -> Load {
-        let pages = self.limits.pages;
+        let (Shape { slots, pages, snapshots, .. }, prefixes) = (self.shape, &self.prefixes);
         Load {
             running: self.running.len(),
             queued: self.queue.len(),
-            pages_used: pages - self.free_pages.len(),
+            slots,
+            pages_used: pages - prefixes.pages.unheld(),
+            pages_cached: prefixes.pages.cached(),
             pages,
+            snapshots_cached: prefixes.snapshots.cached(),
+            snapshots,
         }
     }
 
-    /// The next step to send, if there is work and room in the pipeline. Prefill and decode take turns.
-    pub fn next_step(&mut self) -> Option<Step> {
-        // One step for each stage, and one waiting at the door.
-        if self.flights.len() > self.stages {
-            return None;
+    pub fn is_idle(&self) -> bool {
+        let idle = self.running.is_empty() && self.queue.is_empty() && self.flights.is_empty();
+        debug_assert!(!idle || self.prefixes.pages.is_at_rest() && self.prefixes.snapshots.is_at_rest());
+        idle
+    }
+
+    /// Gives a request pages for `positions`, as far as there are any.
+    fn grow(&mut self, index: usize, positions: usize) -> bool {
+        let pages = &mut self.running[index].pages;
+        while pages.len() * PAGE_TOKENS < positions {
+            let Some(page) = self.prefixes.pages.take(u64::MAX) else { return false };
+            pages.push(page);
         }
-        self.admit();
-        let phases = if self.last_phase == Phase::Decode {
-            [Phase::Prefill, Phase::Decode]
-        } else {
-            [Phase::Decode, Phase::Prefill]
-        };
-        phases.into_iter().find_map(|phase| self.form(phase))
+        true
+    }
+
+    /// Gives each request pages for the tokens that it has. Where there are none, the youngest go back to the queue.
+    fn make_room(&mut self) {
+        let mut index = 0;
+        while let Some(running) = self.running.get(index) {
+            if self.grow(index, running.job.tokens.len()) {
+                index += 1;
+            } else {
+                self.totals.preemptions += 1;
+                self.requeue(self.running.len() - 1);
+            }
+        }
     }
 
     /// Starts waiting requests, in order, while there are slots, and pages for all the tokens that they have.
     fn admit(&mut self) {
-        while let Some(slot) = (0..self.limits.slots as u32)
-            .find(|&slot| self.running.iter().all(|running| running.slot != slot))
+        let mut place = 0;
+        while place < self.queue.len().min(self.shape.slots)
+            && self.running.first().is_none_or(|running| running.job.id != PROBE)
+            && let Some(slot) = (0..self.shape.slots as u32)
+                .find(|&slot| self.running.iter().all(|running| running.slot != slot))
         {
-            // A page is left for each running request, so that this one is not evicted at once.
-            let room = self.free_pages.len().saturating_sub(self.running.len()) * PAGE_TOKENS;
-            let Some(job) = self.queue.pop_front_if(|job| job.tokens.len() <= room) else { return };
-            let pages = self
-                .free_pages
-                .drain(self.free_pages.len() - job.tokens.len().div_ceil(PAGE_TOKENS)..)
-                .rev()
-                .collect();
-            self.running.push(Running { job, slot, pages, sent: 0 });
-        }
-    }
-
-    fn form(&mut self, phase: Phase) -> Option<Step> {
-        // More decode steps than stages would only split the batch.
-        let decoding = self.flights.iter().filter(|flight| flight.phase == Phase::Decode).count();
-        if phase == Phase::Decode && self.stages > 1 && decoding >= self.stages {
-            return None;
-        }
-        let mut room = if phase == Phase::Prefill { self.limits.rows } else { DECODE_ROWS };
-        let (mut step, mut flight) = (Step::new(phase, Vec::new()), Flight { phase, sequences: Vec::new() });
-        for index in 0..self.running.len() {
-            let Some(running) = self.running.get(index) else { break };
-            let tokens = running.next_tokens(phase, room, self.stages == 1);
-            if !tokens.is_empty() && self.reserve(index, running.sent + tokens.len()) {
-                room -= tokens.len();
-                let sequence = self.running[index].send(tokens);
-                flight.sequences.push((Some(self.running[index].job.id), !sequence.draws.is_empty()));
-                step.sequences.push(sequence);
-            }
-        }
-        (!step.sequences.is_empty()).then(|| {
-            self.flights.push_back(flight);
-            self.last_phase = phase;
-            step
-        })
-    }
-
-    /// Gives a request pages for `positions`. If there are none, the youngest requests go back to the queue
-    /// to be replayed later. Returns false if this request was one of them.
-    fn reserve(&mut self, index: usize, positions: usize) -> bool {
-        while index < self.running.len() && self.running[index].pages.len() * PAGE_TOKENS < positions {
-            match self.free_pages.pop() {
-                Some(page) => self.running[index].pages.push(page),
-                None => {
-                    let job = self.evict(self.running.len() - 1);
-                    self.queue.push_front(job);
-                }
-            }
-        }
-        index < self.running.len()
-    }
-
-    /// Takes what the oldest step in flight drew. `None` if that does not match the step.
-    pub fn complete(&mut self, sampled: Vec<Sampled>) -> Option<Vec<(RequestId, Event)>> {
-        let drawn: Vec<_> =
-            self.flights.pop_front()?.sequences.into_iter().filter(|sequence| sequence.1).collect();
-        if drawn.len() != sampled.len() || sampled.iter().any(|sampled| sampled.token as usize >= self.vocab)
-        {
-            return None;
-        }
-        let mut events = Vec::new();
-        for ((id, _), sampled) in drawn.into_iter().zip(sampled) {
-            let Some(index) = self.running.iter().position(|running| Some(running.job.id) == id) else {
+            let found = self.prefixes.find(&self.queue[place]);
+            if self.will_be_cached(place, found.pages.len()) {
+                place += 1;
                 continue;
-            };
+            }
+            let tokens = self.queue[place].tokens.len();
+            let held = found.pages.iter().filter(|page| self.prefixes.pages.is_held(page.place)).count();
+            // A page is left for each running request, so that this one is not preempted at once.
+            if tokens.div_ceil(PAGE_TOKENS) - held + self.running.len() > self.prefixes.pages.unheld() {
+                return;
+            }
+            let job = self.queue.remove(place).expect("it is in the queue");
+            self.totals.cached_tokens +=
+                (job.cached.is_none() as usize * found.pages.len() * PAGE_TOKENS) as u64;
+            let index = self.running.partition_point(|running| running.job.id < job.id);
+            self.running.insert(index, self.prefixes.start(job, slot, found));
+            self.grow(index, tokens);
+        }
+    }
+
+    /// Whether a running request is about to read more of a waiting one's prompt than the `found` pages.
+    /// It is then asked to leave a snapshot where the two part.
+    fn will_be_cached(&mut self, place: usize, found: usize) -> bool {
+        let (job, recurrent) = (&self.queue[place], self.shape.recurrent);
+        let most = job.prefilled.saturating_sub(1) / PAGE_TOKENS;
+        self.prefixes.can_share()
+            && self.running.iter_mut().any(|running| {
+                let keys = &running.job.keys[..most.min(running.job.prefilled / PAGE_TOKENS)];
+                let common = keys.iter().zip(&job.keys).take_while(|(a, b)| a == b).count();
+                let position = common * PAGE_TOKENS;
+                // A snapshot is taken by the step after the one that ends at it.
+                let coming = common > found && running.done < position + usize::from(recurrent);
+                let marked = running.marks.iter().any(|mark| mark.position == position);
+                if coming && recurrent && !marked && running.sent < position {
+                    running.marks.push(Mark { position, rank: 1 });
+                    return true;
+                }
+                coming && (marked || !recurrent)
+            })
+    }
+
+    fn consult_guides(&mut self) {
+        for index in (0..self.running.len()).rev() {
             let job = &mut self.running[index].job;
-            job.tokens.push(sampled.token);
-            let stopped = job.stop_tokens.contains(&sampled.token).then_some(Finish::Stop);
-            let finish = stopped.or((job.tokens.len() >= job.limit).then_some(Finish::Length));
-            events.push((job.id, Event { sampled, finish, cached_tokens: 0 }));
-            if finish.is_some() {
-                self.evict(index);
+            if let Err(error) = job.consult(self.shape.vocab) {
+                let id = job.id;
+                self.fail(id, error);
             }
         }
-        Some(events)
     }
 
-    /// Ends the requests in the oldest step in flight, and returns them.
-    pub fn abandon(&mut self) -> Vec<RequestId> {
-        let sequences = self.flights.pop_front().into_iter().flat_map(|flight| flight.sequences);
-        let ids: Vec<_> = sequences.filter_map(|sequence| sequence.0).collect();
-        ids.iter().for_each(|&id| self.cancel(id));
-        ids
-    }
-}
-
-impl Running {
-    /// Up to `room` tokens that can go into a step of `phase`. With `ahead`, the stage that draws also embeds,
-    /// so the token that is still awaited can be named.
-    fn next_tokens(&self, phase: Phase, room: usize, ahead: bool) -> Vec<u32> {
-        let Job { tokens, prompt, limit, .. } = &self.job;
-        let known = match phase {
-            Phase::Prefill => tokens.get(self.sent..*prompt).unwrap_or_default(),
-            Phase::Decode if self.sent < *prompt => &[],
-            Phase::Decode if self.sent < tokens.len() => &tokens[self.sent..],
-            Phase::Decode if ahead && self.sent + 1 < *limit => &[LAST_SAMPLED],
-            Phase::Decode => &[],
+    /// When the oldest step in flight began, and the seconds that it should take at most.
+    pub fn awaited(&self) -> Option<(Duration, f64)> {
+        let flight = self.flights.front()?;
+        let (rows, depth) = flight.size();
+        let seconds = match flight.phase {
+            Phase::Prefill => self.prefill_cost.row(depth) * self.shape.stages as f64,
+            Phase::Decode => self.decode_cost.of(1),
         };
-        let cut = if phase == Phase::Prefill { room - room % PREFILL_ALIGNMENT } else { room };
-        known[..if known.len() <= room { known.len() } else { cut }].to_vec()
+        Some((flight.sent.max(self.last_return), rows as f64 * seconds))
     }
 
-    fn send(&mut self, tokens: Vec<u32>) -> Sequence {
-        let start = self.sent;
-        self.sent += tokens.len();
-        let draws = self.sent >= self.job.tokens.len();
-        let new_pages = self.pages[start.div_ceil(PAGE_TOKENS)..self.sent.div_ceil(PAGE_TOKENS)].to_vec();
-        Sequence {
-            slot: self.slot,
-            start: start as u32,
-            tokens,
-            new_pages,
-            guesses: 0,
-            draws: Vec::from_iter(draws.then(|| self.job.sampling.into())),
+    /// Takes what the oldest step in flight drew. Returns false if that does not match the step.
+    pub fn complete(&mut self, sampled: Vec<Sampled>, now: Duration) -> bool {
+        let known = sampled.iter().all(|sampled| (sampled.token as usize) < self.shape.vocab);
+        let draws = |flight: &Flight| flight.parts.iter().map(|part| part.draws).sum::<usize>();
+        let Some(mut flight) = self.flights.pop_front_if(|flight| known && draws(flight) == sampled.len())
+        else {
+            return false;
+        };
+        self.time(&flight, now);
+        flight.snapshots.drain(..).for_each(|snapshot| self.prefixes.keep(snapshot));
+        let mut sampled = sampled.into_iter();
+        for part in &flight.parts {
+            self.advance(&flight, part, sampled.by_ref().take(part.draws).collect());
+        }
+        true
+    }
+
+    fn time(&mut self, flight: &Flight, now: Duration) {
+        let began = flight.sent.max(std::mem::replace(&mut self.last_return, now));
+        let (rows, depth) = flight.size();
+        match flight.phase {
+            Phase::Prefill => self.prefill_cost.note(rows, depth, (now - began).as_secs_f64()),
+            Phase::Decode if self.shape.stages == 1 => {
+                self.decode_cost.note(rows, (now - began).as_secs_f64())
+            }
+            Phase::Decode if flight.behind_prefill => (),
+            // The whole trip, links and all, is what a right guess saves.
+            Phase::Decode => self.decode_cost.note(rows, (now - flight.sent).as_secs_f64()),
+        }
+    }
+
+    /// Releases a sequence's tokens, up to and including the first that was not guessed.
+    fn advance(&mut self, flight: &Flight, part: &Part, sampled: Vec<Sampled>) {
+        let Some(index) = self.running.iter().position(|running| Some(running.job.id) == part.request) else {
+            return;
+        };
+        let (running, totals) = (&mut self.running[index], &mut self.totals);
+        let (job, mut accepted, mut finished) = (&mut running.job, 0, false);
+        job.history.computed[flight.phase as usize] = flight.number;
+        let length = job.tokens.len();
+        for sampled in sampled {
+            let (guessed, token) = (job.told >= part.rows.end, sampled.token);
+            let event = job.tell(sampled, flight.number, self.shape.context);
+            finished = event.finish.is_some();
+            self.events.push((job.id, Ok(event)));
+            if finished || guessed && part.guesses.get(accepted) != Some(&token) {
+                break;
+            }
+            accepted += usize::from(guessed);
+        }
+        if self.shape.speculate && job.tokens.len() > length && !finished {
+            job.lookup.follow(&job.tokens);
+        }
+        if job.id != PROBE {
+            totals.prompt_tokens += job.prompt.min(part.rows.end).saturating_sub(part.rows.start) as u64;
+            totals.generated_tokens += (job.tokens.len() - length) as u64;
+        }
+        running.done = part.rows.end + if self.shape.recurrent { 0 } else { accepted };
+        running.named = running.done.div_ceil(PAGE_TOKENS);
+        if !part.guesses.is_empty() {
+            (running.sent, running.guessing) = (running.done, false);
+            totals.guessing_steps += 1;
+            totals.guessed_tokens += part.guesses.len() as u64;
+            totals.accepted_tokens += accepted as u64;
+        }
+        self.prefixes.publish(running, part.rows.start);
+        if finished {
+            self.evict(index);
         }
     }
 }
 
-#[cfg(test)]
-mod tests;
+impl Flight {
+    /// Its rows, and their mean depth.
+    fn size(&self) -> (usize, usize) {
+        let rows = |part: &Part| part.rows.len() + part.guesses.len();
+        let total: usize = self.parts.iter().map(rows).sum();
+        (total, self.parts.iter().map(|part| rows(part) * part.rows.start).sum::<usize>() / total)
+    }
+}

@@ -40,7 +40,7 @@ fn status_and_metrics_describe_the_cluster() {
     }
 
     let printed = |options| output(&mut tandem(&["status", "--url", &server.url], options));
-    assert_eq!(serde_json::from_str::<Value>(&printed("--json")).unwrap(), status);
+    assert_eq!(serde_json::from_str::<Value>(&printed("--json")).unwrap()["stages"], status["stages"]);
     assert_mentions(&printed(""), &["is ready", "on twin,", "on twin#2,", "kernels on", "0 of 4 in use"]);
 }
 

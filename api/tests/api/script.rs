@@ -55,7 +55,12 @@ impl Script {
             });
             let finish = finish.filter(|_| index + 1 == tokens.len());
             events
-                .send(Ok(Event { sampled: Sampled { token, logprobs }, finish, cached_tokens: 0 }))
+                .send(Ok(Event {
+                    sampled: Sampled { token, logprobs },
+                    finish,
+                    cached_tokens: 0,
+                    repairs: Vec::new(),
+                }))
                 .unwrap();
         }
         reply.send(Ok(generation)).unwrap();

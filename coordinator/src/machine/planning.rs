@@ -1,0 +1,253 @@
+//! When to make a plan, over whom, and when to give one up.
+
+use std::time::Duration;
+
+use super::faults::REPLAN;
+use super::health::Standing;
+use super::{Action, Life, Machine, Plan, SETTLE};
+use crate::assignment::Placement;
+use crate::members::{MemberId, Members};
+use crate::{Incident, LinkStatus, PlanError, Quarantine, RequestError, Split, StartError, State};
+
+/// How long open requests wait for workers, when the model does not fit on those that are left.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A better plan waits this long for the cluster to be idle.
+const TAKE_UP: Duration = Duration::from_secs(60);
+/// The most that a new plan may cost, of the old one's cost, to be worth loading.
+const WORTH_LOADING: f64 = 0.9;
+/// A step is lost after this long, and `STEP_SLACK` times what it should take.
+const STEP_WAIT: Duration = Duration::from_secs(30);
+const STEP_SLACK: f64 = 10.0;
+/// A loading worker is stuck when it has been silent for this long, and so is a plan's first request.
+const LOAD_WAIT: Duration = Duration::from_secs(600);
+
+impl Machine {
+    /// The best plan over the members in good standing, or failing that, over all that are not broken.
+    pub(super) fn place(&self) -> Result<Placement, Option<PlanError>> {
+        let over = |worst: Standing| {
+            let fit = self.members.0.iter().filter(|(id, _)| self.health.standing(**id) <= worst);
+            let members = Members(fit.map(|(id, member)| (*id, member.clone())).collect());
+            if members.0.is_empty() {
+                Err(None)
+            } else {
+                (self.planner)(&members, self.next_plan).map_err(Some)
+            }
+        };
+        over(Standing::Sound).or_else(|_| over(Standing::Unreliable))
+    }
+
+    /// Plans if that is possible, and otherwise says what is missing.
+    pub(super) fn gather(&mut self) {
+        // Once it has served, the cluster goes on with whoever is left.
+        let awaited = self.settings.remote_workers.filter(|_| !self.served);
+        let (joined, wanted) = (self.members.remote(), awaited.unwrap_or(0));
+        let detail = if joined < wanted {
+            format!("{joined} of {wanted} workers have joined")
+        } else if self.members.0.len() < joined + self.settings.local_workers && !self.served {
+            String::new()
+        } else {
+            match self.place() {
+                Ok(placement) => return self.deploy(placement),
+                Err(None) if self.members.0.is_empty() => "no worker has joined".into(),
+                Err(None) => "every worker is quarantined".into(),
+                Err(Some(error @ PlanError::DoesNotFit { .. })) if awaited.is_none() => {
+                    format!("more workers are needed, as {error}")
+                }
+                Err(Some(error)) if self.served => error.to_string(),
+                Err(Some(error)) => return self.actions.push(Action::Stop(error.into())),
+            }
+        };
+        (self.life, self.status.detail) = (Life::Short, detail);
+        self.list_members();
+    }
+
+    fn deploy(&mut self, placement: Placement) {
+        let (id, seats) = (self.next_plan, &placement.seats);
+        self.next_plan = id.wrapping_add(1);
+        let first = self.members.0[&seats[0].member].address;
+        self.actions.push(Action::Connect { plan: id, first, seats: seats.len() });
+        self.actions
+            .extend(seats.iter().map(|seat| Action::Order(seat.member, Some(seat.assignment.clone()))));
+        (self.status.state, self.status.detail) = (State::Loading, "the model is loading".into());
+        self.status.context = placement.context;
+        self.status.stages = seats.iter().map(|seat| seat.status.clone()).collect();
+        // A device that hangs takes no more orders, which is how it is found.
+        let wait = if self.stalled { STEP_WAIT } else { LOAD_WAIT };
+        let loading = seats.iter().map(|seat| (seat.member, self.now + wait)).collect();
+        self.life =
+            Life::Planned(Plan { id, placement, loading, frames: 0, condemned: Vec::new(), better: None });
+        self.list_members();
+    }
+
+    /// A loading worker has reported.
+    pub(super) fn heard_from(&mut self, member: MemberId) {
+        let until = self.now + LOAD_WAIT;
+        self.plan().and_then(|plan| plan.loading.get_mut(&member)).into_iter().for_each(|due| *due = until);
+    }
+
+    /// Gives up the plan, if there is one.
+    fn halt(&mut self, incident: Option<&Incident>) {
+        if let Life::Planned(plan) = std::mem::replace(&mut self.life, Life::Short) {
+            self.actions.push(Action::Disconnect);
+            self.actions.extend(plan.placement.seats.iter().map(|seat| Action::Order(seat.member, None)));
+            self.scheduler.halt(incident);
+            self.down_since.get_or_insert(self.now);
+        }
+        (self.status.state, self.status.stages) = (State::Waiting, Vec::new());
+        self.status.detail = incident.map(Incident::to_string).unwrap_or_default();
+    }
+
+    pub(super) fn replan(&mut self, incident: &Incident) {
+        self.halt(Some(incident));
+        if !self.served && self.members.0.keys().any(|&id| self.health.standing(id) != Standing::Sound) {
+            return self.actions.push(Action::Stop(StartError::Load(incident.to_string())));
+        }
+        self.gather();
+    }
+
+    /// A worker or a link has failed. A worker that goes breaks its neighbours' links, and they may be the first
+    /// to report, so blame waits a moment.
+    pub(super) fn fail(&mut self, member: Option<MemberId>, cause: String) {
+        let Some(plan) = self.plan() else { return };
+        let seats = plan.placement.seats.iter().map(|seat| seat.member).collect();
+        let incident = self.incident("failure", member, cause, REPLAN);
+        self.scheduler.set_back(&incident);
+        self.halt(Some(&incident));
+        let until = self.now + if self.served { self.pause } else { 5 * SETTLE };
+        self.pause = (2 * self.pause).min(100 * SETTLE);
+        self.life = Life::Settling { until, seats, member, incident };
+    }
+
+    pub(super) fn leave(&mut self, member: MemberId) {
+        let seated = match &self.life {
+            Life::Planned(plan) => plan.seat(member).is_some(),
+            Life::Settling { seats, .. } => seats.contains(&member),
+            Life::Short => false,
+        };
+        let repair = "the model is loaded on the other workers, and open requests are replayed";
+        let incident = self.incident("left", Some(member), "the worker has left the cluster".into(), repair);
+        self.members.0.remove(&member);
+        self.health.forget(member);
+        if seated {
+            let incident = self.record(incident);
+            self.scheduler.set_back(&incident);
+            self.replan(&incident);
+        } else {
+            self.review();
+        }
+    }
+
+    /// The members, or their standing, have changed.
+    pub(super) fn review(&mut self) {
+        match &self.life {
+            Life::Short => return self.gather(),
+            Life::Settling { .. } => (),
+            Life::Planned(Plan { placement: old, better, .. }) => {
+                let helps = |new: &Placement| match self.settings.split {
+                    Split::Auto => {
+                        new.cost <= old.cost * if new.context > old.context { 1.0 } else { WORTH_LOADING }
+                    }
+                    _ => new.seats.len() > old.seats.len(),
+                };
+                // Open requests may need all the context that they were promised.
+                let due = |new: Placement| {
+                    if new.context < old.context { Duration::MAX } else { self.now + TAKE_UP }
+                };
+                let due =
+                    self.place().ok().filter(helps).map(|new| due(new).min(better.unwrap_or(Duration::MAX)));
+                self.plan().into_iter().for_each(|plan| plan.better = due);
+            }
+        }
+        self.list_members();
+    }
+
+    /// Acts on whatever has become due.
+    pub(super) fn keep_time(&mut self) {
+        if self.health.expire(self.now) {
+            self.review();
+        }
+        let now = self.now;
+        match &self.life {
+            Life::Short if self.down_since.is_some_and(|since| now >= since + PATIENCE) => {
+                let (seconds, detail) = (PATIENCE.as_secs(), &self.status.detail);
+                let cause = format!("the cluster has been short of workers for {seconds} seconds: {detail}");
+                self.scheduler.fail_queued(|_| true, &RequestError::Failed(cause));
+            }
+            Life::Settling { until, incident, .. } if now >= *until && !self.served => {
+                self.actions.push(Action::Stop(StartError::Load(incident.to_string())));
+            }
+            Life::Settling { until, member, incident, .. } if now >= *until => {
+                let (member, incident) = (*member, incident.clone());
+                let incident = self.record(incident);
+                self.strike(member, &incident);
+                self.replan(&incident);
+            }
+            Life::Planned(plan) => {
+                let stuck = plan.loading.iter().min_by_key(|(_, due)| **due).filter(|(_, due)| now >= **due);
+                if let Some((&member, _)) = stuck {
+                    let cause = "the worker is connected, but does not load its layers";
+                    self.health.condemn(member, cause, now);
+                    self.stall(Some(member), cause.into());
+                } else if let Some(seconds) = self.overdue() {
+                    self.stall(None, format!("a step has not come back in {seconds} seconds"));
+                } else if plan.better.is_some_and(|due| now >= due || self.scheduler.is_idle())
+                    && self.status.state == State::Ready
+                {
+                    self.halt(None);
+                    self.gather();
+                }
+            }
+            _ => (),
+        }
+    }
+
+    /// The seconds that the oldest step in flight has taken, if that is far too long.
+    fn overdue(&self) -> Option<u64> {
+        let (began, expected) = self.scheduler.awaited()?;
+        let timed = self.status.state == State::Ready || self.stalled;
+        let wait = if timed { STEP_WAIT } else { LOAD_WAIT } + Duration::from_secs_f64(STEP_SLACK * expected);
+        (self.now >= began + wait).then(|| (self.now - began).as_secs())
+    }
+
+    fn stall(&mut self, member: Option<MemberId>, cause: String) {
+        let incident = self.record(self.incident("stall", member, cause, REPLAN));
+        self.scheduler.set_back(&incident);
+        self.stalled = true;
+        self.replan(&incident);
+    }
+
+    /// Brings the status's lists of workers up to date.
+    fn list_members(&mut self) {
+        let (mut spare, mut quarantined, mut links, mut new) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for (&id, member) in &self.members.0 {
+            let worker = member.name.clone();
+            if let Some(link) = &member.link {
+                links.push(LinkStatus {
+                    worker: worker.clone(),
+                    latency: link.latency,
+                    bandwidth: link.bandwidth,
+                });
+            }
+            match self.health.sentence(id).filter(|_| self.health.standing(id) != Standing::Sound) {
+                _ if matches!(&self.life, Life::Planned(plan) if plan.seat(id).is_some()) => (),
+                Some((cause, until)) => {
+                    if self.status.quarantined.iter().all(|known| known.worker != worker) {
+                        new.push((id, format!("the device keeps failing, last as {cause}")));
+                    }
+                    quarantined.push(Quarantine { worker, cause: cause.into(), until: until.as_secs() });
+                }
+                None => spare.push(worker),
+            }
+        }
+        (self.status.spare, self.status.quarantined, self.status.links) = (spare, quarantined, links);
+        for (id, cause) in new {
+            self.record(self.incident(
+                "quarantine",
+                Some(id),
+                cause,
+                "it is left out of plans for ten minutes",
+            ));
+        }
+    }
+}
