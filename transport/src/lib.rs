@@ -2,13 +2,18 @@
 
 mod control;
 mod frame;
+mod group;
 mod identity;
+mod link;
 mod node;
+mod quic;
 
 pub use control::{DialError, control_server, dial};
 pub use frame::{Cargo, Frame};
+pub use group::{Closer, Group, GroupId};
 pub use identity::{Identity, Token, TokenError};
-pub use node::{Inbox, Mailbox, Node, Outlet};
+pub use link::{Inbox, Mailbox, Outlet};
+pub use node::Node;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
@@ -20,6 +25,18 @@ pub enum LinkError {
     Unreachable { address: std::net::SocketAddr, cause: String },
     #[error("the link was closed")]
     Closed,
+    #[error("the exchange with rank {rank} failed: {cause}")]
+    Rank { rank: usize, cause: String },
+}
+
+impl LinkError {
+    fn broken(error: impl std::error::Error + 'static) -> Self {
+        Self::Broken(causes(&error))
+    }
+
+    fn mismatch() -> Self {
+        Self::BadFrame("it does not match its checksum".into())
+    }
 }
 
 /// An error and its sources, on one line. Network libraries keep the useful part at the bottom.

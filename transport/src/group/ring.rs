@@ -1,0 +1,141 @@
+//! Two queues of words in memory that two ranks share, one each way.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use memmap2::{MmapMut, MmapRaw};
+
+/// Small enough to stay in a core's cache.
+const WORDS: usize = 1 << 17;
+/// The reader may start on one piece while the next is written.
+const PIECE_WORDS: usize = WORDS / 8;
+pub(super) const BYTES: usize = 2 * (size_of::<Counters>() + 4 * WORDS);
+
+/// One end of a socket on which a rank can sleep. The system closes it when a process dies, which wakes the other end.
+pub(super) struct Bell(UnixStream);
+
+impl Bell {
+    pub fn new(socket: UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(true).map(|()| Self(socket))
+    }
+
+    pub fn pair() -> io::Result<[Self; 2]> {
+        let (one, other) = UnixStream::pair()?;
+        Ok([Self::new(one)?, Self::new(other)?])
+    }
+
+    pub fn ring(&self) {
+        // A full socket is ringing already, and a closed one has nobody to wake.
+        io::Write::write(&mut &self.0, &[0]).ok();
+    }
+
+    /// Returns whether the other end is still there.
+    pub fn silence(&self) -> bool {
+        loop {
+            match (&self.0).read(&mut [0; 64]) {
+                Ok(0) => return false,
+                Ok(_) => (),
+                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
+            }
+        }
+    }
+
+    pub fn hang_up(&self) {
+        self.0.shutdown(std::net::Shutdown::Both).ok();
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// On a cache line of its own, and of its neighbour's, which some processors fetch with it.
+#[repr(C, align(128))]
+struct Counter(AtomicUsize);
+
+/// What one side has done. Both sides' come first in the memory, and then the words that each writes.
+#[repr(C)]
+struct Counters {
+    written: Counter,
+    read: Counter,
+    wants_bell: Counter,
+}
+
+pub(super) struct Ring {
+    memory: Arc<MmapRaw>,
+    side: usize,
+    pub bell: Arc<Bell>,
+    pub medium: &'static str,
+}
+
+#[allow(unsafe_code)]
+impl Ring {
+    /// `memory` starts as zeros, and only this and the other `side` use it.
+    pub fn new(memory: Arc<MmapRaw>, side: usize, bell: Bell, medium: &'static str) -> Self {
+        assert!(memory.len() >= BYTES && side < 2);
+        Self { memory, side, bell: Arc::new(bell), medium }
+    }
+
+    /// Both sides of a ring within this process.
+    pub fn pair() -> io::Result<[Self; 2]> {
+        let (memory, [one, other]) = (Arc::new(MmapRaw::from(MmapMut::map_anon(BYTES)?)), Bell::pair()?);
+        Ok([Self::new(memory.clone(), 0, one, "memory"), Self::new(memory, 1, other, "memory")])
+    }
+
+    /// This side's, and the other's.
+    fn counters(&self) -> [&Counters; 2] {
+        // SAFETY: the memory is aligned to a page and long enough, and any bits are valid atomics.
+        let both = unsafe { &*self.memory.as_ptr().cast::<[Counters; 2]>() };
+        [&both[self.side], &both[1 - self.side]]
+    }
+
+    /// The place of `side`'s word number `index`, and how many of `wanted` words can be taken from there at once.
+    fn run(&self, side: usize, index: usize, wanted: usize) -> (*mut u32, usize) {
+        let words = self.memory.as_mut_ptr().wrapping_add(2 * size_of::<Counters>()).cast::<u32>();
+        (words.wrapping_add(side * WORDS + index % WORDS), wanted.min(WORDS - index % WORDS).min(PIECE_WORDS))
+    }
+
+    /// Writes as many of `words` as there is room for in one piece, and returns their number.
+    pub fn push(&mut self, words: &[u32]) -> usize {
+        let [own, other] = self.counters();
+        let written = own.written.0.load(SeqCst);
+        let room = WORDS.saturating_sub(written.wrapping_sub(other.read.0.load(SeqCst)));
+        let (place, count) = self.run(self.side, written, words.len().min(room));
+        // SAFETY: `run` stays within the queue, and the other side reads these words only once they are counted.
+        unsafe { place.copy_from_nonoverlapping(words.as_ptr(), count) };
+        self.count(&own.written, written, count)
+    }
+
+    /// Reads as many of `words` as have come in one piece, and returns their number.
+    pub fn pull(&mut self, words: &mut [u32]) -> usize {
+        let [own, other] = self.counters();
+        let read = own.read.0.load(SeqCst);
+        let waiting = other.written.0.load(SeqCst).wrapping_sub(read);
+        let (place, count) = self.run(1 - self.side, read, words.len().min(waiting));
+        // SAFETY: `run` stays within the queue, and the other side writes here again only once these are counted.
+        unsafe { place.copy_to_nonoverlapping(words.as_mut_ptr(), count) };
+        self.count(&own.read, read, count)
+    }
+
+    fn count(&self, counter: &Counter, before: usize, count: usize) -> usize {
+        if count > 0 {
+            counter.0.store(before.wrapping_add(count), SeqCst);
+            let wants_bell = &self.counters()[1].wants_bell.0;
+            if wants_bell.load(SeqCst) != 0 && wants_bell.swap(0, SeqCst) != 0 {
+                self.bell.ring();
+            }
+        }
+        count
+    }
+
+    /// The other side rings when it next moves.
+    pub fn ask_for_bell(&self) {
+        self.counters()[0].wants_bell.0.store(1, SeqCst);
+    }
+}
