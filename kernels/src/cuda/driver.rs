@@ -273,7 +273,7 @@ impl Gpu {
         Ok(driver!(result::graph::launch(graph.0, self.stream))?)
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "faults"))]
     fn read<const BYTES: usize>(&self, address: Address) -> [u8; BYTES] {
         let mut bytes = [0; BYTES];
         driver!(result::memcpy_dtoh_async(&mut bytes, address, self.stream)).unwrap();
