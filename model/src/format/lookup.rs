@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use super::Format;
 use super::blocks::{code, each, half};
 use super::pack::word;
 
@@ -75,78 +76,111 @@ fn with_parity(bits: u32) -> u8 {
     seven | (seven.count_ones() as u8 & 1) << 7
 }
 
-/// A block in which each 8 weights have a byte of signs, and each `SIZE` a codebook entry. `scale` gives an
-/// `s` for each 16, whose weights are then multiplied by `(2s + 1) * unit` and by the block's f16.
-fn from_book<const SIZE: usize>(
-    block: &[u8],
-    book: &[u8],
-    unit: f32,
-    entry: impl Fn(usize) -> usize,
-    signs: impl Fn(usize) -> u8,
-    scale: impl Fn(usize) -> u8,
-) -> [f32; 256] {
-    let scales: [f32; 16] = from_fn(|group| half(block) * f32::from(2 * scale(group) + 1) * unit);
-    from_fn(|i| {
-        let magnitude = scales[i / 16] * f32::from(book[entry(i / SIZE) * SIZE + i % SIZE]);
-        if signs(i / 8) >> (i % 8) & 1 == 0 { magnitude } else { -magnitude }
-    })
+/// A format whose blocks have 256 values and start with an f16. A value is that, times a magnitude from the
+/// codebook, a sign, and `(2s + 1) * unit` for its scale `s`.
+pub struct Book {
+    pub magnitudes: &'static [u8],
+    /// The magnitudes in an entry.
+    pub size: usize,
+    /// How many scales a block has.
+    pub scales: usize,
+    pub unit: f32,
+    pub open: fn(&[u8]) -> Codes,
 }
 
-pub(super) fn iq2_xxs(bytes: &[u8], values: &mut [f32]) {
-    each(bytes, values, |block: &[u8; 66]| {
-        let extra = |group: usize| word(&block[6 + 8 * group..], 0);
-        let entry = |i: usize| block[2 + i / 4 * 8 + i % 4].into();
-        from_book::<8>(
-            block,
-            IQ2_XXS_BOOK,
-            0.125,
-            entry,
-            |i| with_parity(extra(i / 4) >> (i % 4 * 7)),
-            |i| (extra(i / 2) >> 28) as u8,
-        )
-    });
+/// The rest of such a block. A format with fewer entries or scales fills the first ones.
+pub struct Codes {
+    pub entries: [u16; 64],
+    /// A bit for each value, set if it is negative.
+    pub signs: [u8; 32],
+    pub scales: [u8; 16],
 }
 
-pub(super) fn iq2_xs(bytes: &[u8], values: &mut [f32]) {
-    each(bytes, values, |block: &[u8; 74]| {
-        let short = |i: usize| word(&block[2 + 2 * i..], 0) & 0xffff;
-        let entry = |i| short(i) as usize & 511;
-        from_book::<8>(
-            block,
-            IQ2_XS_BOOK,
-            0.125,
-            entry,
-            |i| with_parity(short(i) >> 9),
-            |i| code(&block[66..], 4, 1, i),
-        )
-    });
+impl Book {
+    pub const fn of(format: Format) -> Option<Self> {
+        const fn book(
+            magnitudes: &'static [u8],
+            sizes: [usize; 2],
+            unit: f32,
+            open: fn(&[u8]) -> Codes,
+        ) -> Book {
+            Book { magnitudes, size: sizes[0], scales: sizes[1], unit, open }
+        }
+        Some(match format {
+            Format::IQ2_XXS => book(IQ2_XXS_BOOK, [8, 8], 0.125, iq2_xxs),
+            Format::IQ2_XS => book(IQ2_XS_BOOK, [8, 16], 0.125, iq2_xs),
+            Format::IQ2_S => book(IQ2_S_BOOK, [8, 16], 0.125, iq2_s),
+            Format::IQ3_XXS => book(IQ3_XXS_BOOK, [4, 8], 0.25, iq3_xxs),
+            Format::IQ3_S => book(IQ3_S_BOOK, [4, 8], 1.0, iq3_s),
+            _ => return None,
+        })
+    }
+
+    /// The bits of an entry's index above its low byte.
+    pub const fn high_bits(&self) -> usize {
+        (self.magnitudes.len() / self.size).ilog2() as usize - 8
+    }
+
+    /// The bytes of a block on a device, where every sign has a bit. That is up to 6% more than in a file.
+    pub const fn held_bytes(&self) -> usize {
+        2 + (8 + self.high_bits()) * 32 / self.size + 32 + self.scales / 2
+    }
 }
 
-pub(super) fn iq2_s(bytes: &[u8], values: &mut [f32]) {
-    each(bytes, values, |block: &[u8; 82]| {
-        let entry = |i: usize| usize::from(block[2 + i]) | usize::from(code(&block[66..], 2, 1, i)) << 8;
-        from_book::<8>(block, IQ2_S_BOOK, 0.125, entry, |i| block[34 + i], |i| code(&block[74..], 4, 1, i))
-    });
+#[inline(always)]
+pub(super) fn from_book(format: Format, bytes: &[u8], values: &mut [f32]) {
+    let Book { magnitudes, size, scales, unit, open } = Book::of(format).expect("it has a codebook");
+    for (block, values) in bytes.chunks_exact(format.block_bytes()).zip(values.as_chunks_mut().0) {
+        let codes = open(block);
+        let factors = codes.scales.map(|scale| half(block) * f32::from(2 * scale + 1) * unit);
+        *values = from_fn::<_, 256, _>(|i| {
+            let magnitude = magnitudes[usize::from(codes.entries[i / size]) * size + i % size];
+            let value = factors[i * scales / 256] * f32::from(magnitude);
+            if codes.signs[i / 8] >> (i % 8) & 1 == 0 { value } else { -value }
+        });
+    }
 }
 
-pub(super) fn iq3_xxs(bytes: &[u8], values: &mut [f32]) {
-    each(bytes, values, |block: &[u8; 98]| {
-        let extra = |group: usize| word(&block[66 + 4 * group..], 0);
-        let entry = |i: usize| block[2 + i].into();
-        from_book::<4>(
-            block,
-            IQ3_XXS_BOOK,
-            0.25,
-            entry,
-            |i| with_parity(extra(i / 4) >> (i % 4 * 7)),
-            |i| (extra(i / 2) >> 28) as u8,
-        )
-    });
+/// `count` items, and then zeros.
+fn first<T: Default, const ROOM: usize>(count: usize, item: impl Fn(usize) -> T) -> [T; ROOM] {
+    from_fn(|i| if i < count { item(i) } else { T::default() })
 }
 
-pub(super) fn iq3_s(bytes: &[u8], values: &mut [f32]) {
-    each(bytes, values, |block: &[u8; 110]| {
-        let entry = |i: usize| usize::from(block[2 + i]) | usize::from(code(&block[66..], 1, 1, i)) << 8;
-        from_book::<4>(block, IQ3_S_BOOK, 1.0, entry, |i| block[74 + i], |i| code(&block[106..], 4, 1, i / 2))
-    });
+/// From a word for each 32 values, with four runs of 7 signs and then the scale.
+fn with_sign_words(entries: [u16; 64], word: impl Fn(usize) -> u32) -> Codes {
+    let signs = from_fn(|i| with_parity(word(i / 4) >> (i % 4 * 7)));
+    Codes { entries, signs, scales: first(8, |i| (word(i) >> 28) as u8) }
+}
+
+fn iq2_xxs(block: &[u8]) -> Codes {
+    with_sign_words(first(32, |i| block[2 + i / 4 * 8 + i % 4].into()), |i| word(&block[6..], 2 * i))
+}
+
+fn iq2_xs(block: &[u8]) -> Codes {
+    let short = |i: usize| u16::from_le_bytes([block[2 + 2 * i], block[3 + 2 * i]]);
+    Codes {
+        entries: first(32, |i| short(i) & 511),
+        signs: from_fn(|i| with_parity((short(i) >> 9).into())),
+        scales: from_fn(|i| code(&block[66..], 4, 1, i)),
+    }
+}
+
+fn iq2_s(block: &[u8]) -> Codes {
+    Codes {
+        entries: first(32, |i| u16::from_le_bytes([block[2 + i], code(&block[66..], 2, 1, i)])),
+        signs: from_fn(|i| block[34 + i]),
+        scales: from_fn(|i| code(&block[74..], 4, 1, i)),
+    }
+}
+
+fn iq3_xxs(block: &[u8]) -> Codes {
+    with_sign_words(from_fn(|i| block[2 + i].into()), |i| word(&block[66..], i))
+}
+
+fn iq3_s(block: &[u8]) -> Codes {
+    Codes {
+        entries: from_fn(|i| u16::from_le_bytes([block[2 + i], code(&block[66..], 1, 1, i)])),
+        signs: from_fn(|i| block[74 + i]),
+        scales: first(8, |i| code(&block[106..], 4, 1, i)),
+    }
 }

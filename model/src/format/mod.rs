@@ -53,11 +53,11 @@ formats! {
     Q3_K: 256, [32, 64, 12, 2], blocks::q3_k;
     IQ4_NL: 32, [2, 16], lookup::iq4_nl;
     IQ4_XS: 256, [8, 128], lookup::iq4_xs;
-    IQ3_XXS: 256, [2, 64, 32], lookup::iq3_xxs;
-    IQ3_S: 256, [2, 64, 8, 32, 4], lookup::iq3_s;
-    IQ2_XXS: 256, [2, 64], lookup::iq2_xxs;
-    IQ2_XS: 256, [2, 64, 8], lookup::iq2_xs;
-    IQ2_S: 256, [2, 32, 32, 8, 8], lookup::iq2_s;
+    IQ3_XXS: 256, [2, 64, 32], |bytes, values| lookup::from_book(Self::IQ3_XXS, bytes, values);
+    IQ3_S: 256, [2, 64, 8, 32, 4], |bytes, values| lookup::from_book(Self::IQ3_S, bytes, values);
+    IQ2_XXS: 256, [2, 64], |bytes, values| lookup::from_book(Self::IQ2_XXS, bytes, values);
+    IQ2_XS: 256, [2, 64, 8], |bytes, values| lookup::from_book(Self::IQ2_XS, bytes, values);
+    IQ2_S: 256, [2, 32, 32, 8, 8], |bytes, values| lookup::from_book(Self::IQ2_S, bytes, values);
     MXFP4: 32, [1, 16], lookup::mxfp4;
     /// The tensor's f32 scale, an E4M3 scale for each 16 values, and their codes in GGUF's order. This and
     /// the formats below are made at load, from files that keep scales apart from codes.
