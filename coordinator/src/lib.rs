@@ -12,6 +12,8 @@ mod meters;
 mod planner;
 mod scheduler;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod status;
 
 pub use assignment::StageStatus;

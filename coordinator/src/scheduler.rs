@@ -366,6 +366,9 @@ impl Scheduler {
             totals.generated_tokens += (job.tokens.len() - length) as u64;
         }
         running.done = part.rows.end + if self.shape.recurrent { 0 } else { accepted };
+        if !running.is_alone() {
+            running.job.history.alone_until = 0;
+        }
         running.named = running.done.div_ceil(PAGE_TOKENS);
         if !part.guesses.is_empty() {
             (running.sent, running.guessing) = (running.done, false);

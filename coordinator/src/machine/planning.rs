@@ -166,7 +166,7 @@ impl Machine {
         if self.health.expire(self.now) {
             self.review();
         }
-        let now = self.now;
+        let (now, idle) = (self.now, self.scheduler.is_idle());
         match &self.life {
             Life::Short if self.down_since.is_some_and(|since| now >= since + PATIENCE) => {
                 let (seconds, detail) = (PATIENCE.as_secs(), &self.status.detail);
@@ -190,7 +190,7 @@ impl Machine {
                     self.stall(Some(member), cause.into());
                 } else if let Some(seconds) = self.overdue() {
                     self.stall(None, format!("a step has not come back in {seconds} seconds"));
-                } else if plan.better.is_some_and(|due| now >= due || self.scheduler.is_idle())
+                } else if plan.better.is_some_and(|due| now >= due || idle)
                     && self.status.state == State::Ready
                 {
                     self.halt(None);

@@ -109,10 +109,9 @@ impl Scheduler {
 
     /// Has each request of the oldest step replay by itself, to show whether a value that is not finite is its own.
     pub fn isolate(&mut self) {
-        for id in self.in_oldest() {
-            if let Some(running) = self.running_mut(id) {
-                running.job.history.alone_until = running.sent;
-            }
+        for part in self.flights.front().into_iter().flat_map(|flight| &flight.parts) {
+            let running = self.running.iter_mut().find(|running| Some(running.job.id) == part.request);
+            running.into_iter().for_each(|running| running.job.history.alone_until = part.rows.end);
         }
     }
 
