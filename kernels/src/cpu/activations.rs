@@ -9,7 +9,7 @@
 //! terms. A row that goes to several experts is rounded once, and copied to its place in a tile of each.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use tandem_model::Format;
@@ -44,8 +44,9 @@ pub struct Scaling<'a> {
 }
 
 impl Scaling<'_> {
+    /// Says whether the input's length is finite.
     #[inline(always)]
-    pub fn apply<S: Simd>(self, simd: S, input: &[f32], output: &mut [f32]) {
+    pub fn apply<S: Simd>(self, simd: S, input: &[f32], output: &mut [f32]) -> bool {
         let (vectors, rest) = input.as_chunks();
         let mut squares = simd.splat(0.0);
         for vector in vectors {
@@ -56,6 +57,7 @@ impl Scaling<'_> {
         for ((output, input), weight) in output.iter_mut().zip(input).zip(self.weights) {
             *output = input * scale * weight;
         }
+        squares.is_finite()
     }
 }
 
@@ -177,7 +179,8 @@ impl Activations {
         }
     }
 
-    pub fn stage<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) {
+    /// Says whether all the rows that it normed were finite.
+    pub fn stage<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) -> bool {
         (self.columns, self.phase) = (input.columns, input.phase);
         let lists = self.tiles() * (self.columns / GROUP);
         self.refined[..lists].iter_mut().for_each(|count| *count.get_mut() = 0);
@@ -185,6 +188,7 @@ impl Activations {
         let quantized = input.formats.iter().filter(|&&format| !is_float(format));
         let threshold = quantized.copied().map(threshold).reduce(f32::min);
         let copies = input.places.map_or(1, |places| places.len() / input.rows);
+        let finite = AtomicBool::new(true);
         pool.run(input.rows, &|rows, thread| {
             enter!(simd, {
                 for row in rows {
@@ -194,7 +198,9 @@ impl Activations {
                         let first = thread * self.columns.next_multiple_of(LANES);
                         // SAFETY: each thread has its own row.
                         let normed = unsafe { self.normed.part(first, self.columns) };
-                        norm.apply(simd, values, normed);
+                        if !norm.apply(simd, values, normed) {
+ finite.store(false, Ordering::Relaxed);
+}
                         values = normed;
                     }
                     if floats {
@@ -210,6 +216,7 @@ impl Activations {
                 }
             })
         });
+        finite.into_inner()
     }
 
     #[inline(always)]

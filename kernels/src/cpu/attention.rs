@@ -1,15 +1,15 @@
 //! [`Attend`] as jobs for the pool.
 //!
 //! The first job norms and turns queries and keys, and writes the cache: a task is one row of one key-value
-//! head. In prefill, a task of the second is a run of rows of one key-value head, over all their pages. In
-//! decode it is one row of one key-value head over one split of its pages, so that there is work for every
-//! thread, and a third job joins the splits. A row's splits depend only on its position.
+//! head. A task of the second is a run of one sequence's rows in one key-value head. In prefill it covers all their
+//! pages. In decode it covers one split of them, so that there is work for every thread, and a third job joins
+//! the splits. A row's splits depend only on its last page, which the rows of a run in decode share.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tandem_model::Rope;
-use tandem_step::{DECODE_ROWS, PAGE_TOKENS, Phase};
+use tandem_step::{DECODE_ROWS, KvType, PAGE_TOKENS, Phase};
 
 use super::activations::Scaling;
 use super::cache::Cache;
@@ -33,9 +33,9 @@ pub struct Attention {
     turns: Region<f32>,
     /// By key-value head, then row.
     queries: Region<f32>,
-    /// By thread in prefill. By row, key-value head and split in decode.
+    /// By thread in prefill. By run, key-value head and split in decode.
     states: Region<f32>,
-    /// The rows of each prefill task.
+    /// The rows of each task.
     runs: Vec<Range<usize>>,
 }
 
@@ -47,6 +47,7 @@ pub struct Request<'a> {
     pub norms: Option<[Scaling<'a>; 2]>,
     pub scale: f32,
     pub gated: bool,
+    pub checked: bool,
     pub qkv: &'a [f32],
 }
 
@@ -143,6 +144,17 @@ impl Attention {
                 }
             })
         });
+        self.runs.clear();
+        for (index, row) in request.rows.iter().enumerate() {
+            let has_room = |run: &Range<usize>| match request.phase {
+                Phase::Prefill => run.len() < run_rows(request.heads),
+                Phase::Decode => !row.position.is_multiple_of(PAGE_TOKENS),
+            };
+            match self.runs.last_mut() {
+                Some(run) if has_room(run) && request.rows[run.start].sequence.slot == row.sequence.slot => run.end += 1,
+                _ => self.runs.push(index..index + 1),
+            }
+        }
         match request.phase {
             Phase::Prefill => self.prefill(simd, pool, request, cache, output),
             Phase::Decode => self.decode(simd, pool, request, cache, output),
@@ -167,13 +179,18 @@ impl Attention {
         let (page, value) = (pages[position / PAGE_TOKENS], input(queries + kv + head));
         // SAFETY: this job only writes the cache, and the coordinator lets no two rows of a step write one
         // place in a page.
-        unsafe { cache.write(simd, head, page, position % PAGE_TOKENS, [key, value]) };
+        unsafe {
+            match cache.kv {
+                KvType::F16 => cache.write::<S, u16>(simd, head, page, position % PAGE_TOKENS, [key, value]),
+                KvType::Q8 => cache.write::<S, i8>(simd, head, page, position % PAGE_TOKENS, [key, value]),
+            }
+        }
     }
 
     #[inline(always)]
     fn turn<S: Simd>(&self, simd: S, row: usize, norm: Option<Scaling>, input: &[f32], output: &mut [f32]) {
         match norm {
-            Some(norm) => norm.apply(simd, input, output),
+            Some(norm) => _ = norm.apply(simd, input, output),
             None => output.copy_from_slice(input),
         }
         let (cosines, sines) = self.turns[row * 2 * self.pairs..][..2 * self.pairs].split_at(self.pairs);
@@ -196,29 +213,21 @@ impl Attention {
         let first = (history.head * request.rows.len() + rows.start) * group * size;
         let values = &self.queries[first..][..rows.len() * group * size];
         let queries = Queries { values, size, group, first_position: request.rows[rows.start].position };
-        enter!(simd, flash::attend(simd, &queries, history, states))
+        match history.cache.kv {
+            KvType::F16 => enter!(simd, flash::attend::<S, u16>(simd, &queries, history, states)),
+            KvType::Q8 => enter!(simd, flash::attend::<S, i8>(simd, &queries, history, states)),
+        }
     }
 
     fn prefill<S: Simd>(
-        &mut self,
+        &self,
         simd: S,
         pool: &mut Pool,
         request: &Request,
         cache: &Cache,
         output: &Region<f32>,
     ) -> bool {
-        let Request { rows, heads, .. } = *request;
-        self.runs.clear();
-        for (index, row) in rows.iter().enumerate() {
-            match self.runs.last_mut() {
-                Some(run)
-                    if run.len() < run_rows(heads) && rows[run.start].sequence.slot == row.sequence.slot =>
-                {
-                    run.end += 1
-                }
-                _ => self.runs.push(index..index + 1),
-            }
-        }
+        let Request { rows, heads, checked, .. } = *request;
         let (group, len, intact) = (heads.group(), state_len(heads.size), AtomicBool::new(true));
         pool.run(heads.kv * self.runs.len(), &|tasks, thread| {
             let thread_len = run_rows(heads) * group * len;
@@ -230,7 +239,7 @@ impl Attention {
                     (task / self.runs.len(), &self.runs[self.runs.len() - 1 - task % self.runs.len()]);
                 let last = &rows[run.end - 1];
                 let history =
-                    History { cache, head, table: last.pages, pages: 0..last.position / PAGE_TOKENS + 1 };
+                    History { cache, head, table: last.pages, pages: 0..last.position / PAGE_TOKENS + 1, checked };
                 if !self.attend(simd, request, run.clone(), &history, states) {
                     intact.store(false, Relaxed);
                 }
@@ -248,36 +257,43 @@ impl Attention {
     }
 
     fn decode<S: Simd>(
-        &mut self,
+        &self,
         simd: S,
         pool: &mut Pool,
         request: &Request,
         cache: &Cache,
         output: &Region<f32>,
     ) -> bool {
-        let Request { rows, heads, .. } = *request;
+        let Request { rows, heads, checked, .. } = *request;
         let (group, len, intact) = (heads.group(), state_len(heads.size), AtomicBool::new(true));
         let most = rows.iter().map(|row| splits(row).len()).max().unwrap_or(0);
-        pool.run(rows.len() * heads.kv * most, &|tasks, _| {
+        // Where the states of a run's queries in one head and split start.
+        let first = |run: &Range<usize>, head: usize, split: usize| {
+            (run.start * heads.kv * most + (head * most + split) * run.len()) * group * len
+        };
+        pool.run(self.runs.len() * heads.kv * most, &|tasks, _| {
             for task in tasks {
-                let (row, head) = (task / most / heads.kv, task / most % heads.kv);
-                let Some(pages) = splits(&rows[row]).nth(task % most) else { continue };
+                let (run, head, split) = (&self.runs[task / most / heads.kv], task / most % heads.kv, task % most);
+                let Some(pages) = splits(&rows[run.start]).nth(split) else { continue };
                 // SAFETY: each task has its own states.
-                let states = unsafe { self.states.part(task * group * len, group * len) };
-                let history = History { cache, head, table: rows[row].pages, pages };
-                if !self.attend(simd, request, row..row + 1, &history, states) {
+                let states = unsafe { self.states.part(first(run, head, split), run.len() * group * len) };
+                let history = History { cache, head, table: rows[run.start].pages, pages, checked };
+                if !self.attend(simd, request, run.clone(), &history, states) {
                     intact.store(false, Relaxed);
                 }
             }
         });
-        pool.run(rows.len() * heads.kv, &|tasks, _| {
+        pool.run(self.runs.len() * heads.kv, &|tasks, _| {
             enter!(simd, {
-                for query in tasks.start * group..tasks.end * group {
-                    let first = query / group * most * group + query % group;
-                    let states = self.states[first * len..].chunks(group * len);
-                    let states = states.take(splits(&rows[query / heads.queries]).len());
-                    // SAFETY: this head's queries in this row are this task's.
-                    unsafe { request.finish(simd, query, states, output) };
+                for task in tasks {
+                    let (run, head) = (&self.runs[task / heads.kv], task % heads.kv);
+                    for index in 0..run.len() * group {
+                        let states = self.states[first(run, head, 0) + index * len..].chunks(run.len() * group * len);
+                        let states = states.take(splits(&rows[run.start]).len());
+                        let query = (run.start + index / group) * heads.queries + head * group + index % group;
+                        // SAFETY: this head's queries in these rows are this task's.
+                        unsafe { request.finish(simd, query, states, output) };
+                    }
                 }
             })
         });

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use tandem_step::PAGE_TOKENS;
 
-use super::cache::{Cache, Halves, Sheet};
+use super::cache::{Cache, Element, Sheet};
 use super::product::{Left, product};
 use super::simd::{LANES, Simd};
 
@@ -45,11 +45,12 @@ pub struct History<'a> {
     pub table: &'a [u32],
     /// The part of `table` to attend over.
     pub pages: Range<usize>,
+    pub checked: bool,
 }
 
 /// Fills each query's state. Says whether all that it read matched its checksums.
 #[inline(always)]
-pub fn attend<S: Simd>(simd: S, queries: &Queries, history: &History, states: &mut [f32]) -> bool {
+pub fn attend<S: Simd, E: Element>(simd: S, queries: &Queries, history: &History, states: &mut [f32]) -> bool {
     let (count, len) = (queries.values.len() / queries.size, state_len(queries.size));
     for state in states.chunks_exact_mut(len).take(count) {
         state.fill(0.0);
@@ -57,9 +58,9 @@ pub fn attend<S: Simd>(simd: S, queries: &Queries, history: &History, states: &m
     }
     let mut intact = true;
     for page in history.pages.clone() {
-        let sheet = history.cache.sheet(history.head, history.table[page]);
+        let sheet = history.cache.sheet::<E>(history.head, history.table[page]);
         let next =
-            history.cache.sheet(history.head, *history.table.get(page + 1).unwrap_or(&history.table[page]));
+            history.cache.sheet::<E>(history.head, *history.table.get(page + 1).unwrap_or(&history.table[page]));
         let mut first = (page * PAGE_TOKENS).saturating_sub(queries.first_position) * queries.group;
         while first < count {
             let tile = Tile { queries, first, page, sheet, next };
@@ -72,7 +73,7 @@ pub fn attend<S: Simd>(simd: S, queries: &Queries, history: &History, states: &m
                 _ => tile.attend::<S, 1>(simd, states),
             };
         }
-        intact &= sheet.intact(simd, queries.visible(count - 1, page));
+        intact &= !history.checked || sheet.intact(simd, queries.visible(count - 1, page));
     }
     intact
 }
@@ -97,30 +98,36 @@ pub fn finish<'a, S: Simd>(simd: S, states: impl Iterator<Item = &'a [f32]> + Cl
 }
 
 /// A few queries and one page.
-struct Tile<'a> {
+struct Tile<'a, E> {
     queries: &'a Queries<'a>,
     first: usize,
     page: usize,
-    sheet: Sheet<'a>,
-    next: Sheet<'a>,
+    sheet: Sheet<'a, E>,
+    next: Sheet<'a, E>,
 }
 
 #[repr(align(64))]
 struct Scores<const ROWS: usize>([[[f32; LANES]; PAGE_VECTORS]; ROWS]);
 
-impl Tile<'_> {
+impl<E: Element> Tile<'_, E> {
+    /// A vector of tokens' numbers, times the scales of their keys (side 0) or values (side 1).
+    #[inline(always)]
+    fn scaled<S: Simd>(&self, simd: S, side: usize, column: usize, vector: S::Floats) -> S::Floats {
+        if E::SCALED { vector * simd.floats(&self.sheet.scales[side].as_chunks().0[column]) } else { vector }
+    }
+
     /// Returns `ROWS`.
     #[inline(always)]
     fn attend<S: Simd, const ROWS: usize>(&self, simd: S, states: &mut [f32]) -> usize {
         let (size, len) = (self.queries.size, state_len(self.queries.size));
         let mut scores = Scores([[[0.0; LANES]; PAGE_VECTORS]; ROWS]);
         let left = Left { values: self.queries.values, stride: size }.skip(self.first);
-        let keys = Right { halves: self.sheet.keys, next: self.next.keys, width: PAGE_VECTORS, steps: size };
+        let keys = Right { elements: self.sheet.keys, next: self.next.keys, width: PAGE_VECTORS, steps: size };
         keys.multiply::<S, ROWS>(
             simd,
             left,
             #[inline(always)]
-            |row, column, vector| scores.0[row][column] = simd.float_lanes(vector),
+            |row, column, vector| scores.0[row][column] = simd.float_lanes(self.scaled(simd, 0, column, vector)),
         );
 
         let mut decays = [simd.splat(0.0); ROWS];
@@ -139,9 +146,9 @@ impl Tile<'_> {
             let largest = simd.splat(extra[LANES - 1]);
             decays[row] = simd.exp2(before - largest);
             let mut total = simd.floats(totals) * decays[row];
-            for vector in scores {
+            for (column, vector) in scores.iter_mut().enumerate() {
                 let weights = simd.exp2(simd.floats(vector) - largest);
-                (*vector, total) = (simd.float_lanes(weights), total + weights);
+                (*vector, total) = (simd.float_lanes(self.scaled(simd, 1, column, weights)), total + weights);
             }
             *totals = simd.float_lanes(total);
         }
@@ -149,7 +156,7 @@ impl Tile<'_> {
         // Tokens that no query sees are left out: they may hold anything, and zero times NaN is NaN.
         let steps = self.queries.visible(self.first + ROWS - 1, self.page);
         let left = Left { values: scores.0.as_flattened().as_flattened(), stride: PAGE_TOKENS };
-        let values = Right { halves: self.sheet.values, next: self.next.values, width: size / LANES, steps };
+        let values = Right { elements: self.sheet.values, next: self.next.values, width: size / LANES, steps };
         let states = states.as_chunks_mut().0;
         values.multiply::<S, ROWS>(
             simd,
@@ -165,15 +172,15 @@ impl Tile<'_> {
 }
 
 /// Keys or values as the right operand of a product: `steps` rows of `width` vectors.
-struct Right<'a> {
-    halves: &'a [Halves],
+struct Right<'a, E> {
+    elements: &'a [[E; LANES]],
     /// The same in the next page.
-    next: &'a [Halves],
+    next: &'a [[E; LANES]],
     width: usize,
     steps: usize,
 }
 
-impl Right<'_> {
+impl<E: Element> Right<'_, E> {
     /// Gives each vector of the product to `take`, with its row and column.
     #[inline(always)]
     fn multiply<S: Simd, const ROWS: usize>(
@@ -201,7 +208,7 @@ impl Right<'_> {
         first: usize,
         take: &mut impl FnMut(usize, usize, S::Floats),
     ) -> usize {
-        assert!(first + WIDTH <= self.width && self.steps * self.width <= self.halves.len());
+        assert!(first + WIDTH <= self.width && self.steps * self.width <= self.elements.len());
         let products = product::<S, ROWS, WIDTH>(
             simd,
             left,
@@ -211,11 +218,11 @@ impl Right<'_> {
                 let mut vectors = [simd.splat(0.0); WIDTH];
                 for (column, vector) in vectors.iter_mut().enumerate() {
                     let index = step * self.width + first + column;
-                    if column % 2 == 0 {
+                    if column % (4 / size_of::<E>()) == 0 {
                         simd.prefetch(self.next.as_ptr().wrapping_add(index).cast());
                     }
                     // SAFETY: the assertion above covers every step and column.
-                    *vector = simd.widen_f16(unsafe { self.halves.get_unchecked(index) });
+                    *vector = E::widen(simd, unsafe { self.elements.get_unchecked(index) });
                 }
                 vectors
             },

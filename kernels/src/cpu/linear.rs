@@ -6,13 +6,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::activations::Activations;
+use super::activations::{Activations, Input};
 use super::memory::{Arena, Region};
 use super::multiply::{Sums, multiply};
 use super::panels::{Panel, Panels};
 use super::pool::Pool;
-use super::simd::{LANES, Simd, enter};
-use crate::Result;
+use super::simd::{LANES, Simd, Tier, enter, on_tier};
+use super::Weights;
+use crate::{Matrix, Mixture, Op, Program, Result};
 
 /// What becomes of the products.
 #[derive(Clone, Copy)]
@@ -32,10 +33,32 @@ pub struct Linear {
     sums: Region<[Sums; 2]>,
 }
 
+/// The matrices that an operation multiplies by, each with how many times a row meets it.
+pub fn products(op: &Op) -> Vec<(Matrix, usize)> {
+    match *op {
+        Op::Embed { .. } | Op::Attend(_) | Op::Recur(_) | Op::Sum { .. } => Vec::new(),
+        Op::Project { matrix, .. }
+        | Op::Gate { matrix, .. }
+        | Op::Accumulate { matrix, .. }
+        | Op::Sample { matrix, .. } => vec![(matrix, 1)],
+        Op::Mixture(Mixture { router, ref sets, .. }) => (sets.iter())
+            .flat_map(|set| [set.gate_up, set.down].map(|matrix| (matrix, set.choices.len())))
+            .chain([(router, 1)])
+            .collect(),
+    }
+}
+
 impl Linear {
-    /// `uses` has each matrix, with the most rows that it multiplies.
-    pub fn new(arena: &mut Arena, uses: &[(&Panels, usize)], threads: usize) -> Result<Self> {
-        Ok(Self { activations: Activations::new(arena, uses, threads)?, sums: arena.touched(&[threads])? })
+    pub fn new(arena: &mut Arena, program: &Program, weights: &Weights, rows: usize, threads: usize) -> Result<Self> {
+        let uses: Vec<_> = (program.ops.iter().flat_map(products))
+            .map(|(matrix, times)| (&weights.matrices[matrix.0], rows.saturating_mul(times)))
+            .collect();
+        Ok(Self { activations: Activations::new(arena, &uses, threads)?, sums: arena.touched(&[threads])? })
+    }
+
+    /// Says whether all the rows that it normed were finite.
+    pub fn stage(&mut self, tier: Tier, pool: &mut Pool, input: &Input) -> bool {
+        on_tier!(tier, |simd| self.activations.stage(simd, pool, input))
     }
 
     /// Multiplies what was staged last. Its results start at row `first_row` of `output`. Says whether the

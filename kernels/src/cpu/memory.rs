@@ -75,6 +75,11 @@ impl Arena {
         Ok(Region { start: first.wrapping_add(GUARD.len()).cast(), len, _map: map })
     }
 
+    /// The bytes that it has given out, guards included.
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
     #[cfg(test)]
     pub fn guards_intact(&self) -> bool {
         self.guards.iter().all(|guard| **guard == GUARD)
@@ -108,6 +113,13 @@ impl<T: Pod> DerefMut for Region<T> {
         // SAFETY: the region is borrowed exclusively.
         unsafe { self.part(0, self.len) }
     }
+}
+
+/// `bit` wraps round at the end.
+#[cfg(any(test, feature = "faults"))]
+pub fn flip<T: Pod>(values: &mut [T], bit: u64) {
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(values);
+    bytes[(bit / 8 % bytes.len() as u64) as usize] ^= 1 << (bit % 8);
 }
 
 #[cfg(test)]

@@ -1,14 +1,17 @@
 //! The CPU backend.
 //!
-//! `pass` walks the program. `linear`, `attention`, `recurrence` and `routing` cut an operation into tasks for
-//! the `pool`. The kernels that the tasks run are written once, over the vectors of `simd`.
+//! `pass` walks the program, and gives each operation to `fast` or to `plain`. For the first, `linear`, `attention`,
+//! `recurrence` and `routing` cut it into tasks for the `pool`, whose kernels are written once, over `simd`.
 //! Each output is computed by one task in a fixed order, so no bit depends on the threads.
 
 mod activations;
 mod attention;
 mod bandwidth;
 mod cache;
+mod delta;
 mod embedding;
+mod experts;
+mod fast;
 mod flash;
 mod formats;
 mod linear;
@@ -16,26 +19,31 @@ mod memory;
 mod multiply;
 mod panels;
 mod pass;
+mod plain;
 mod pool;
 mod product;
 mod recurrence;
 mod routing;
+mod scratch;
 mod simd;
+mod state;
+mod taps;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use tandem_step::Limits;
+use tandem_step::{Limits, Phase};
 
-use self::formats::is_float;
+use self::linear::Linear;
 use self::memory::{Arena, Region};
 use self::panels::Panels;
-use self::pass::Pass;
+use self::scratch::Scratch;
 use self::pool::Pool;
 use self::simd::{Tier, on_tier};
 use crate::checksum::checksum;
-use crate::{Backend, Batch, Error, Matrix, Op, Output, Parts, Program, Result, Vector};
+use crate::{Backend, Batch, Error, Matrix, Op, Output, Parts, Peers, Program, Result, Tap, Vector};
 
 /// Runs a program on this machine's cores, with the best instructions that they have.
 pub struct Cpu {
@@ -43,8 +51,19 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     weights: Weights,
-    pass: Option<Pass>,
+    peers: Option<Box<dyn Peers>>,
+    prepared: Option<Prepared>,
     output: Option<Output>,
+}
+
+struct Prepared {
+    program: Program,
+    scratch: Scratch,
+    linear: Linear,
+    /// By operation and phase, those that plain code runs.
+    plain: HashSet<(usize, Phase)>,
+    /// Likewise, what fast kernels compute in place of the program's own. Only tests put anything here.
+    replaced: HashMap<(usize, Phase), Op>,
 }
 
 #[derive(Default)]
@@ -67,7 +86,7 @@ impl Cpu {
 
     fn with_tier(tier: Tier, threads: usize) -> Result<Self> {
         let (pool, arena) = (Pool::new(threads)?, Arena::default());
-        Ok(Self { tier, pool, arena, weights: Weights::default(), pass: None, output: None })
+        Ok(Self { tier, pool, arena, weights: Weights::default(), peers: None, prepared: None, output: None })
     }
 
     /// The bytes a second that so many threads read from RAM. Zero if the threads, or the 256 MiB that they
@@ -76,6 +95,10 @@ impl Cpu {
         let measure = |mut cpu: Self| on_tier!(cpu.tier, |simd| bandwidth::measure(simd, &mut cpu.pool));
         Self::new(threads).and_then(measure).unwrap_or(0.0)
     }
+}
+
+fn unprepared() -> Error {
+    Error::BadStep("no program is prepared".into())
 }
 
 impl Backend for Cpu {
@@ -91,16 +114,24 @@ impl Backend for Cpu {
         Ok(Vector(self.weights.vectors.len() - 1))
     }
 
-    fn prepare(&mut self, program: Program, limits: Limits) -> Result<()> {
-        self.pass = Some(Pass::new(program, limits, &self.weights, &mut self.arena, self.pool.threads())?);
+    fn join(&mut self, peers: Box<dyn Peers>) -> Result<()> {
+        self.peers = Some(peers);
         Ok(())
     }
 
-    fn submit(&mut self, batch: &Batch, input: &[f32], _taps: &[crate::Tap]) -> Result<()> {
-        let pass = self.pass.as_mut().ok_or_else(|| Error::BadStep("no program is prepared".into()))?;
-        pass.program.check_input(batch.row_count(), input)?;
-        self.output =
-            Some(on_tier!(self.tier, |simd| pass.run(simd, &mut self.pool, &self.weights, batch, input)));
+    fn prepare(&mut self, program: Program, limits: Limits) -> Result<()> {
+        let (arena, threads) = (&mut self.arena, self.pool.threads());
+        let scratch = Scratch::new(&program, limits, &self.weights, arena, threads)?;
+        let linear = Linear::new(arena, &program, &self.weights, limits.rows, threads)?;
+        self.prepared = Some(Prepared { program, scratch, linear, plain: HashSet::new(), replaced: HashMap::new() });
+        Ok(())
+    }
+
+    fn submit(&mut self, batch: &Batch, input: &[f32], taps: &[Tap]) -> Result<()> {
+        let prepared = self.prepared.as_mut().ok_or_else(unprepared)?;
+        prepared.program.check_input(batch.row_count(), input)?;
+        let device = (self.tier, &mut self.pool, &self.weights);
+        self.output = Some(prepared.run(device, self.peers.as_mut(), batch, input, taps)?);
         Ok(())
     }
 
@@ -109,47 +140,40 @@ impl Backend for Cpu {
     }
 
     fn kernels(&self) -> Vec<String> {
-        let mut kernels = BTreeSet::new();
-        for op in self.pass.iter().flat_map(|pass| &pass.program.ops) {
-            match op {
-                Op::Recur(_) => {
-                    kernels.insert("recurrent DeltaNet, f32 state".into());
-                }
-                Op::Embed { table, .. } => {
-                    kernels.insert(format!("embed {}", self.weights.matrices[table.0].formats[0]));
-                }
-                Op::Attend(attend) => {
-                    kernels.insert(format!("flash attention, f16 heads of {}", attend.heads.size));
-                }
-                _ => (),
-            }
-            for (matrix, _) in pass::products(op) {
-                let Panels { formats, experts, .. } = &self.weights.matrices[matrix.0];
-                let grouped = if *experts > 1 { ", grouped by expert" } else { "" };
-                kernels.extend(formats.iter().map(|&format| {
-                    format!("{format} x {}{grouped}", if is_float(format) { "f32" } else { "int8" })
-                }));
-            }
-        }
-        kernels.into_iter().map(|kernel| format!("{} {kernel}", self.tier.name())).collect()
+        let ops = 0..self.prepared.as_ref().map_or(0, |prepared| prepared.program.ops.len());
+        let names = ops.flat_map(|op| [Phase::Prefill, Phase::Decode].map(|phase| self.kernel(op, phase, 2)));
+        names.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    fn kernel(&self, op: usize, phase: Phase, rows: usize) -> String {
+        let Prepared { program, plain, .. } = self.prepared.as_ref().expect("operations come with a program");
+        let (code, rows) = if plain.contains(&(op, phase)) { ("plain", 0) } else { (self.tier.name(), rows) };
+        format!("{code} {}", fast::name(&program.ops[op], &self.weights, phase, rows))
+    }
+
+    fn use_plain(&mut self, ops: &[usize], phase: Phase) -> Result<()> {
+        self.prepared.as_mut().ok_or_else(unprepared)?.plain.extend(ops.iter().map(|&op| (op, phase)));
+        Ok(())
+    }
+
+    fn allocated(&self) -> u64 {
+        self.arena.total() as u64
     }
 
     #[cfg(any(test, feature = "faults"))]
     fn damage(&mut self, damage: crate::Damage) {
-        use crate::Target;
-        let crate::Damage::Flip { target, .. } = damage else { return };
-        match target {
-            Target::Matrix(matrix) => self.weights.matrices[matrix.0].corrupt(),
-            Target::Vector(vector) => {
-                bytemuck::cast_slice_mut::<_, u8>(&mut self.weights.vectors[vector.0].values)[0] ^= 1;
-            }
-            Target::State { slot, .. } | Target::History { slot, .. } => {
-                let history = matches!(target, Target::History { .. });
-                self.pass.as_mut().unwrap().states[0].corrupt(slot as usize, history);
-            }
-            Target::Keys { page, .. } | Target::Values { page, .. } => {
-                self.pass.as_mut().unwrap().caches[0].corrupt(page, matches!(target, Target::Values { .. }));
-            }
+        use crate::{Damage, Target};
+        let Prepared { scratch, replaced, .. } = self.prepared.as_mut().expect("only a program is damaged");
+        match damage {
+            Damage::Replace { op, phase, with } => _ = replaced.insert((op, phase), with),
+            Damage::Flip { target, bit } => match target {
+                Target::Matrix(matrix) => self.weights.matrices[matrix.0].flip(bit),
+                Target::Vector(vector) => memory::flip(&mut self.weights.vectors[vector.0].values, bit),
+                Target::Keys { cache, page } => scratch.caches[cache].flip(page, 0, bit),
+                Target::Values { cache, page } => scratch.caches[cache].flip(page, 1, bit),
+                Target::State { state, slot } => scratch.states[state].matrices.flip(slot, bit),
+                Target::History { state, slot } => scratch.states[state].histories.flip(slot, bit),
+            },
         }
     }
 

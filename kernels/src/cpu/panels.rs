@@ -31,6 +31,7 @@ pub struct Panels {
     /// Of each expert. A matrix without experts counts as one.
     pub outputs: usize,
     pub experts: usize,
+    pub gated: bool,
     /// Those of one expert's tensors.
     pub formats: Vec<Format>,
     /// By expert, then output. In a gated matrix, each gate panel is followed by its up panel.
@@ -115,7 +116,8 @@ impl Panels {
         });
         let formats = tensors[..per_expert].iter().map(Tensor::format).collect();
         let experts = tensors.len() / per_expert;
-        Ok(Self { name: name.into(), columns, outputs, experts, formats, panels, sums, lines })
+        let gated = matches!(parts, Parts::Gated(_) | Parts::GatedExperts(_));
+        Ok(Self { name: name.into(), columns, outputs, experts, gated, formats, panels, sums, lines })
     }
 
     /// A panel's lines, and the checksum that they had when they were written.
@@ -125,7 +127,7 @@ impl Panels {
     }
 
     #[cfg(any(test, feature = "faults"))]
-    pub fn corrupt(&mut self) {
-        self.lines[0][0] ^= 1;
+    pub fn flip(&mut self, bit: u64) {
+        super::memory::flip(&mut self.lines, bit);
     }
 }

@@ -9,7 +9,7 @@
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
@@ -171,6 +171,13 @@ impl Pool {
         board.work(0);
         wait(Duration::MAX, || board.unfinished.0.load(Acquire) == 0);
         assert!(!board.panicked.swap(false, Relaxed), "a CPU kernel panicked");
+    }
+
+    /// Each task's result, in order.
+    pub fn map<T: Send + Sync>(&mut self, count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        let results: Vec<_> = (0..count).map(|_| OnceLock::new()).collect();
+        self.run(count, &|tasks, _| tasks.for_each(|task| _ = results[task].set(work(task))));
+        results.into_iter().map(|result| result.into_inner().expect("every task has run")).collect()
     }
 
     fn wake(&self) {

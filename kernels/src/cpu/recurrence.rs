@@ -1,49 +1,25 @@
-//! [`Recur`] as two jobs for the pool. Both phases take a row at a time, so chunks leave no mark on the bits.
+//! [`Recur`] as two jobs for the pool.
 //!
 //! A task of the first job convolves one head of queries, keys or values over one sequence's rows. A task of
-//! the second runs those rows past one value head's state. The state is cut into strips of 32 value elements,
-//! which do not depend on each other, so a strip stays in the nearest cache for all the rows. One sweep over
-//! it decays it, adds a row's update, and takes its products with that row's query and the next row's key.
+//! the second runs those rows past one value head's matrix, with a kernel of [`super::delta`].
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tandem_model::Delta;
-use tandem_step::Limits;
+use tandem_step::{Limits, Phase};
 
 use super::activations::Scaling;
+use super::delta::{CHUNK, Rows};
 use super::memory::{Arena, Region};
-use super::multiply::stream;
 use super::pool::Pool;
 use super::simd::{LANES, Simd, enter};
+use super::state::{Head, SIZE, State, VECTORS};
 use crate::checksum::checksum;
 use crate::{Batch, Op, Program, Recur, Result};
 
-const SIZE: usize = Delta::HEAD_DIM;
-const VECTORS: usize = SIZE / LANES;
-const STRIP_VECTORS: usize = 2;
 /// How many rows ahead inputs are fetched. Rows are too far apart for the hardware to foresee.
 const AHEAD: usize = 4;
-
-type Head = [[f32; LANES]; VECTORS];
-/// A strip's share of a head.
-type Piece = [[f32; LANES]; STRIP_VECTORS];
-/// One piece for each key element.
-type Strip = [Piece; SIZE];
-
-/// Something that each head of each slot keeps from step to step, with its checksum.
-struct Kept<T> {
-    values: Region<T>,
-    sums: Region<u32>,
-}
-
-/// What one operation keeps.
-pub struct State {
-    heads: Delta,
-    /// The convolution's last inputs, oldest first.
-    histories: Kept<[Head; Delta::TAPS - 1]>,
-    strips: Kept<Strip>,
-}
 
 /// What the DeltaNet operations of a program share. Each is by head, then row.
 pub struct Recurrence {
@@ -53,65 +29,27 @@ pub struct Recurrence {
     values: Region<Head>,
     /// Decay and beta.
     factors: Region<[f32; 2]>,
-    runs: Vec<Run>,
+    pub runs: Vec<Run>,
 }
 
 /// One sequence's rows.
-struct Run {
-    rows: Range<usize>,
-    slot: usize,
-    fresh: bool,
+pub struct Run {
+    pub rows: Range<usize>,
+    pub slot: usize,
+    /// The first row's position.
+    pub start: usize,
+    /// How many of the rows are not guesses.
+    pub sure: usize,
 }
 
 /// One operation on one batch. Its weights have been checked.
 pub struct Request<'a> {
+    pub phase: Phase,
     pub input: &'a [f32],
     pub convolution: &'a [f32],
     pub rate: &'a [f32],
     pub bias: &'a [f32],
     pub norm: Scaling<'a>,
-}
-
-impl<T: bytemuck::Pod> Kept<T> {
-    fn new(arena: &mut Arena, shape: &[usize]) -> Result<Self> {
-        Ok(Self { values: arena.touched(shape)?, sums: arena.touched(shape)? })
-    }
-
-    /// Zeros it first if `fresh`.
-    ///
-    /// # Safety
-    /// Nobody else may be using this index.
-    #[allow(clippy::mut_from_ref, reason = "the caller promises that it is the only borrower")]
-    #[inline(always)]
-    unsafe fn open(&self, index: usize, fresh: bool) -> (&mut T, &mut u32) {
-        // SAFETY: the caller has both to itself.
-        let (value, sum) = unsafe { (&mut self.values.part(index, 1)[0], &mut self.sums.part(index, 1)[0]) };
-        if fresh {
-            bytemuck::write_zeroes(value);
-            *sum = 0;
-        }
-        (value, sum)
-    }
-}
-
-impl State {
-    pub fn new(arena: &mut Arena, heads: Delta, slots: usize) -> Result<Self> {
-        Ok(Self {
-            heads,
-            histories: Kept::new(arena, &[slots, heads.channels() / SIZE])?,
-            strips: Kept::new(arena, &[slots, heads.value_heads, VECTORS / STRIP_VECTORS])?,
-        })
-    }
-
-    #[cfg(any(test, feature = "faults"))]
-    pub fn corrupt(&mut self, slot: usize, history: bool) {
-        let value = if history {
-            &mut self.histories.values[slot * self.heads.channels() / SIZE][0][0][0]
-        } else {
-            &mut self.strips.values[slot * self.heads.value_heads * VECTORS / STRIP_VECTORS][0][0][0]
-        };
-        *value = f32::from_bits(value.to_bits() ^ 1);
-    }
 }
 
 impl Request<'_> {
@@ -143,7 +81,7 @@ impl Recurrence {
         let key_heads = shapes(program).map(|heads| heads.key_heads).max().unwrap_or(0);
         let value_heads = shapes(program).map(|heads| heads.value_heads).max().unwrap_or(0);
         Ok(Self {
-            keys: arena.touched(&[2 * key_heads, limits.rows])?,
+            keys: arena.touched(&[(2 * key_heads).saturating_mul(limits.rows).saturating_add(CHUNK)])?,
             values: arena.touched(&[value_heads, limits.rows])?,
             factors: arena.touched(&[value_heads, limits.rows])?,
             runs: Vec::with_capacity(limits.slots),
@@ -156,7 +94,8 @@ impl Recurrence {
         self.runs.extend(batch.sequences().map(|(first, sequence, _)| Run {
             rows: first..first + sequence.tokens.len(),
             slot: sequence.slot as usize,
-            fresh: sequence.start == 0,
+            start: sequence.start as usize,
+            sure: sequence.tokens.len() - sequence.guesses as usize,
         }));
     }
 
@@ -199,14 +138,15 @@ impl Recurrence {
     fn convolve<S: Simd>(&self, simd: S, request: &Request, state: &State, head: usize, run: &Run) -> bool {
         let heads = state.heads;
         // SAFETY: this head of this sequence is this task's, and a batch has no slot twice.
-        let ((history, sum), outputs) = unsafe {
+        let ((stored_history, sum), outputs) = unsafe {
             let outputs = match head.checked_sub(2 * heads.key_heads) {
                 Some(head) => self.values.part(self.first(head, run), run.rows.len()),
                 None => self.keys.part(self.first(head, run), run.rows.len()),
             };
-            (state.histories.open(run.slot * heads.channels() / SIZE + head, run.fresh), outputs)
+            (state.histories.open(run.slot, head, run.start == 0), outputs)
         };
-        let intact = checksum(history) == *sum;
+        let mut history = *stored_history;
+        let intact = checksum(&history) == *sum;
         let stored = &request.convolution.as_chunks::<{ Delta::TAPS }>().0[head * SIZE..][..SIZE];
         let mut taps = [[[0.0; LANES]; VECTORS]; Delta::TAPS];
         for (channel, stored) in stored.iter().enumerate() {
@@ -232,8 +172,10 @@ impl Recurrence {
                 let scale = length / (simd.sum(squares) + 1e-6).sqrt();
                 output.as_flattened_mut().iter_mut().for_each(|value| *value *= scale);
             }
+            if row + 1 == run.rows.start + run.sure {
+                (*stored_history, *sum) = (history, checksum(&history));
+            }
         }
-        *sum = checksum(history);
         intact
     }
 
@@ -250,7 +192,7 @@ impl Recurrence {
         let (heads, rows, first) = (state.heads, run.rows.len(), self.first(head, run));
         let [gates, alphas, betas, _] = Recur::columns(heads);
         let [queries, keys] = [0, heads.key_heads]
-            .map(|kind| &self.keys[self.first(kind + heads.key_head(head), run)..][..rows]);
+            .map(|kind| &self.keys[self.first(kind + heads.key_head(head), run)..]);
         // SAFETY: this head of this sequence is this task's.
         let (values, factors) = unsafe { (self.values.part(first, rows), self.factors.part(first, rows)) };
         for (row, factors) in run.rows.clone().zip(factors.iter_mut()) {
@@ -260,26 +202,14 @@ impl Recurrence {
             *factors = [(request.rate[head] * softplus).exp(), 1.0 / (1.0 + (-input[betas + head]).exp())];
         }
 
-        let (strips, mut intact) = (VECTORS / STRIP_VECTORS, true);
-        for index in 0..strips {
-            // SAFETY: as above, and a batch has no slot twice.
-            let (strip, sum) = unsafe {
-                state.strips.open((run.slot * heads.value_heads + head) * strips + index, run.fresh)
-            };
-            let (mut recalled, found) = recall(simd, strip, &keys[0]);
-            intact &= found == *sum;
-            for (row, (value, &[decay, beta])) in values.iter_mut().zip(factors.iter()).enumerate() {
-                let (piece, decay): (&mut Piece, _) =
-                    (&mut value.as_chunks_mut().0[index], simd.splat(decay));
-                let mut change = recalled;
-                for (change, value) in change.iter_mut().zip(piece.iter()) {
-                    *change = simd.splat(beta) * (simd.floats(value) - decay * *change);
-                }
-                let next = &keys[(row + 1).min(rows - 1)];
-                recalled = update(simd, strip, decay, change, [&keys[row], &queries[row], next], piece);
-            }
-            *sum = checksum(strip);
-        }
+        // SAFETY: as above, and a batch has no slot twice.
+        let (matrix, sum) = unsafe { state.matrices.open(run.slot, head, run.start == 0) };
+        let mut inputs = Rows { queries, keys, factors, values };
+        let [before, after] = match request.phase {
+            Phase::Prefill => enter!(simd, inputs.in_chunks(simd, matrix, run.start)),
+            Phase::Decode => enter!(simd, inputs.one_by_one(simd, matrix, run.sure)),
+        };
+        let intact = std::mem::replace(sum, after) == before;
 
         for (row, result) in run.rows.clone().zip(values.iter()) {
             // SAFETY: this head of this row is this task's.
@@ -292,44 +222,4 @@ impl Recurrence {
         }
         intact
     }
-}
-
-/// `key · strip`, and the strip's checksum.
-#[inline(always)]
-fn recall<S: Simd>(simd: S, strip: &Strip, key: &Head) -> ([S::Floats; STRIP_VECTORS], u32) {
-    let (mut recalled, mut checksum) = ([simd.splat(0.0); STRIP_VECTORS], simd.splat_word(0));
-    for (piece, &key) in strip.iter().zip(key.as_flattened()) {
-        stream(simd, bytemuck::cast_slice(piece), &mut checksum);
-        for (recalled, state) in recalled.iter_mut().zip(piece) {
-            *recalled = simd.fma(simd.splat(key), simd.floats(state), *recalled);
-        }
-    }
-    (recalled, simd.sum_words(checksum))
-}
-
-/// Makes the strip `decay * strip + outer(key, change)`, and `result` its product with `query`. Returns the
-/// bits that [`recall`] would for `next`.
-#[inline(always)]
-fn update<S: Simd>(
-    simd: S,
-    strip: &mut Strip,
-    decay: S::Floats,
-    change: [S::Floats; STRIP_VECTORS],
-    heads: [&Head; 3],
-    result: &mut Piece,
-) -> [S::Floats; STRIP_VECTORS] {
-    let [key, query, next] = heads.map(|head| head.as_flattened());
-    let [mut answered, mut recalled] = [[simd.splat(0.0); STRIP_VECTORS]; 2];
-    for (element, piece) in strip.iter_mut().enumerate() {
-        for (vector, stored) in piece.iter_mut().enumerate() {
-            let state = simd.fma(simd.splat(key[element]), change[vector], decay * simd.floats(stored));
-            *stored = simd.float_lanes(state);
-            answered[vector] = simd.fma(simd.splat(query[element]), state, answered[vector]);
-            recalled[vector] = simd.fma(simd.splat(next[element]), state, recalled[vector]);
-        }
-    }
-    for (result, answered) in result.iter_mut().zip(answered) {
-        *result = simd.float_lanes(answered);
-    }
-    recalled
 }

@@ -92,6 +92,11 @@ impl Routing {
         (places, ends)
     }
 
+    /// A row's places in a set, once that is sorted.
+    pub fn places(&self, set: &ExpertSet, rows: usize, row: usize) -> &[u32] {
+        &self.places[rows * set.choices.start + row * set.choices.len()..][..set.choices.len()]
+    }
+
     /// Adds each row's weighted results, which are by set and then place, to its `width` values.
     pub fn combine<S: Simd>(
         &self,
@@ -107,11 +112,11 @@ impl Routing {
                 for row in tasks {
                     // SAFETY: the row is this task's.
                     let sums = unsafe { residual.part(row * width, width) }.as_chunks_mut::<LANES>().0;
-                    for ExpertSet { choices, .. } in &mixture.sets {
+                    for set @ ExpertSet { choices, .. } in &mixture.sets {
                         let first = rows * choices.start;
                         let weights = &self.weights[row * mixture.choices()..][choices.clone()];
                         for (&weight, &place) in
-                            weights.iter().zip(&self.places[first + row * choices.len()..])
+                            weights.iter().zip(self.places(set, rows, row))
                         {
                             let result = results[(first + place as usize) * width..].as_chunks().0;
                             for (sum, result) in sums.iter_mut().zip(result) {

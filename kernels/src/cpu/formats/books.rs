@@ -28,11 +28,15 @@ pub trait Book {
     /// A stored scale `s` stands for `(2s + 1) * UNIT`.
     const UNIT: f32;
 
-    fn index(stored: &[u8], entry: usize) -> usize;
-    /// Of the values `8 * run..8 * run + 8`.
-    fn signs(stored: &[u8], run: usize) -> u8;
-    /// Scales are counted through the parts of all groups.
-    fn scale(stored: &[u8], index: usize) -> u8;
+    /// Of eight signs, those that are stored. An eighth makes the count of negatives even.
+    const SIGNS: usize;
+
+    /// The bits after a stored block's f16 at which an index's low byte and its high bits start.
+    fn index(entry: usize) -> [usize; 2];
+    /// Likewise the signs of the values `8 * run..8 * run + 8`.
+    fn signs(run: usize) -> usize;
+    /// Likewise a scale. Scales are counted through the parts of all groups.
+    fn scale(index: usize) -> usize;
 
     const MAGNITUDES: [u8; 1 << SIGN_BIT] = magnitudes(Self::BOOK);
     const TABLE: &Table = &ranks(Self::BOOK, Self::SIZE);
@@ -85,6 +89,39 @@ const fn signed(magnitudes: [u8; 1 << SIGN_BIT]) -> [i8; 16] {
     values
 }
 
+/// Gives each field's first bit in a stored block and in the recoded words, and its length.
+#[inline(always)]
+fn each_field<B: Book>(mut visit: impl FnMut(usize, usize, usize)) {
+    let [high, signs, scales] = B::STARTS.map(|word| 32 * word);
+    for entry in 0..VALUES / B::SIZE {
+        let (stored, pair, side) = (B::index(entry), entry / 2, entry % 2 * 16);
+        visit(stored[0], pair / 2 * 32 + side + pair % 2 * 8, 8);
+        if B::HIGH_BITS > 0 {
+            let bit = pair * B::HIGH_BITS;
+            visit(stored[1], high + bit / 16 * 32 + side + bit % 16, B::HIGH_BITS);
+        }
+    }
+    (0..VALUES / 8).for_each(|run| visit(B::signs(run), signs + 8 * run, B::SIGNS));
+    (0..GROUPS * B::PARTS).for_each(|index| visit(B::scale(index), scales + 4 * index, 4));
+}
+
+/// Sets up to eight bits of `target`, which are zero, from `source`. Both have a byte to spare.
+#[inline(always)]
+fn copy_bits(source: &[u8], from: usize, target: &mut [u8], to: usize, count: usize) {
+    let bits = u16::from_le_bytes([source[from / 8], source[from / 8 + 1]]) >> (from % 8) & ((1 << count) - 1);
+    let [low, high] = (bits << (to % 8)).to_le_bytes();
+    target[to / 8] |= low;
+    target[to / 8 + 1] |= high;
+}
+
+/// The bytes after a block's f16, and as many zeros, each with room to spare.
+#[inline(always)]
+fn with_room(block: &[u8]) -> [[u8; 128]; 2] {
+    let mut source = [0; 128];
+    source[..block.len() - 2].copy_from_slice(&block[2..]);
+    [source, [0; 128]]
+}
+
 impl<B: Book> Layout for B {
     const FORMAT: Format = B::STORED_AS;
     const BYTES: usize = 2 + 4 * (B::STARTS[2] + B::PARTS);
@@ -92,21 +129,20 @@ impl<B: Book> Layout for B {
 
     #[inline(always)]
     fn recode(block: &mut [u8]) {
-        let ([high, signs, scales], mut words) = (B::STARTS, [0u32; 32]);
-        for entry in 0..VALUES / B::SIZE {
-            let (index, pair, side) = (B::index(block, entry) as u32, entry / 2, entry % 2 * 16);
-            words[pair / 2] |= (index & 0xff) << (side + pair % 2 * 8);
-            words[high + pair * B::HIGH_BITS / 16] |= index >> 8 << (side + pair * B::HIGH_BITS % 16);
+        let [stored, mut words] = with_room(block);
+        each_field::<B>(|from, to, count| copy_bits(&stored, from, &mut words, to, count));
+        for signs in words[4 * B::STARTS[1]..4 * B::STARTS[2]].chunks_exact_mut(4) {
+            signs.iter_mut().filter(|_| B::SIGNS == 7).for_each(|run| *run |= (run.count_ones() as u8) << 7);
+            spread_bits(signs);
         }
-        for index in 0..GROUPS * B::PARTS {
-            words[scales + index / 8] |= u32::from(B::scale(block, index)) << (index % 8 * 4);
-        }
-        for group in 0..GROUPS {
-            let mut word: [u8; 4] = std::array::from_fn(|run| B::signs(block, 4 * group + run));
-            spread_bits(&mut word);
-            words[signs + group] = u32::from_le_bytes(word);
-        }
-        block[2..].copy_from_slice(&bytemuck::cast_slice(&words)[..Self::BYTES - 2]);
+        block[2..].copy_from_slice(&words[..Self::BYTES - 2]);
+    }
+
+    fn restore(block: &mut [u8]) {
+        let [mut words, mut stored] = with_room(block);
+        words[4 * B::STARTS[1]..4 * B::STARTS[2]].chunks_exact_mut(4).for_each(spread_bits);
+        each_field::<B>(|to, from, count| copy_bits(&words, from, &mut stored, to, count));
+        block[2..].copy_from_slice(&stored[..Self::BYTES - 2]);
     }
 }
 
@@ -149,24 +185,10 @@ impl<B: Book> Quantized for B {
     }
 }
 
-/// The `count` bits from bit `first` on.
-#[inline(always)]
-fn bits(bytes: &[u8], first: usize, count: usize) -> usize {
-    let covering = bytes[first / 8..(first + count).div_ceil(8)].iter().rev();
-    covering.fold(0, |bits, &byte| bits << 8 | usize::from(byte)) >> (first % 8) & ((1 << count) - 1)
-}
-
-/// Seven signs from bit `first` on, and an eighth that makes the count of negatives even.
-#[inline(always)]
-fn even_signs(bytes: &[u8], first: usize) -> u8 {
-    let seven = bits(bytes, first, 7) as u8;
-    seven | (seven.count_ones() as u8) << 7
-}
-
-/// Declares a format, with the way to find each thing in its stored block.
+/// Declares a format, with the place of each thing in its stored block.
 macro_rules! book {
     ($name:ident, $book:expr, size $size:literal, parts $parts:literal, unit $unit:literal,
-        |$stored:ident, $i:ident| index $index:expr, signs $signs:expr, scale $scale:expr) => {
+        |$i:ident| index $index:expr, $count:literal signs $signs:expr, scale $scale:expr) => {
         #[allow(non_camel_case_types, reason = "it is the format's name")]
         pub struct $name;
 
@@ -176,46 +198,37 @@ macro_rules! book {
             const SIZE: usize = $size;
             const PARTS: usize = $parts;
             const UNIT: f32 = $unit;
+            const SIGNS: usize = $count;
 
             #[inline(always)]
-            fn index($stored: &[u8], $i: usize) -> usize {
+            fn index($i: usize) -> [usize; 2] {
                 $index
             }
 
             #[inline(always)]
-            fn signs($stored: &[u8], $i: usize) -> u8 {
+            fn signs($i: usize) -> usize {
                 $signs
             }
 
             #[inline(always)]
-            fn scale($stored: &[u8], $i: usize) -> u8 {
-                $scale as u8
+            fn scale($i: usize) -> usize {
+                $scale
             }
         }
     };
 }
 
-book!(IQ2_XXS, IQ2_XXS_BOOK, size 8, parts 1, unit 0.125, |stored, i|
-    index stored[2 + i / 4 * 8 + i % 4].into(),
-    signs even_signs(&stored[6 + i / 4 * 8..], i % 4 * 7),
-    scale bits(&stored[6 + i * 8..], 28, 4));
+book!(IQ2_XXS, IQ2_XXS_BOOK, size 8, parts 1, unit 0.125,
+    |i| index [i / 4 * 64 + i % 4 * 8, 0], 7 signs i / 4 * 64 + 32 + i % 4 * 7, scale 64 * i + 60);
 
-book!(IQ2_XS, IQ2_XS_BOOK, size 8, parts 2, unit 0.125, |stored, i|
-    index bits(&stored[2 + 2 * i..], 0, 9),
-    signs even_signs(&stored[2 + 2 * i..], 9),
-    scale bits(&stored[66..], 4 * i, 4));
+book!(IQ2_XS, IQ2_XS_BOOK, size 8, parts 2, unit 0.125,
+    |i| index [16 * i, 16 * i + 8], 7 signs 16 * i + 9, scale 512 + 4 * i);
 
-book!(IQ2_S, IQ2_S_BOOK, size 8, parts 2, unit 0.125, |stored, i|
-    index usize::from(stored[2 + i]) | bits(&stored[66..], 2 * i, 2) << 8,
-    signs stored[34 + i],
-    scale bits(&stored[74..], 4 * i, 4));
+book!(IQ2_S, IQ2_S_BOOK, size 8, parts 2, unit 0.125,
+    |i| index [8 * i, 512 + 2 * i], 8 signs 256 + 8 * i, scale 576 + 4 * i);
 
-book!(IQ3_XXS, IQ3_XXS_BOOK, size 4, parts 1, unit 0.25, |stored, i|
-    index stored[2 + i].into(),
-    signs even_signs(&stored[66 + i / 4 * 4..], i % 4 * 7),
-    scale bits(&stored[66 + i * 4..], 28, 4));
+book!(IQ3_XXS, IQ3_XXS_BOOK, size 4, parts 1, unit 0.25,
+    |i| index [8 * i, 0], 7 signs 512 + i / 4 * 32 + i % 4 * 7, scale 512 + 32 * i + 28);
 
-book!(IQ3_S, IQ3_S_BOOK, size 4, parts 1, unit 1.0, |stored, i|
-    index usize::from(stored[2 + i]) | bits(&stored[66..], i, 1) << 8,
-    signs stored[74 + i],
-    scale bits(&stored[106..], 4 * i, 4));
+book!(IQ3_S, IQ3_S_BOOK, size 4, parts 1, unit 1.0,
+    |i| index [8 * i, 512 + i], 8 signs 576 + 8 * i, scale 832 + 4 * i);

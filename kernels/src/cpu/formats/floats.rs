@@ -1,6 +1,6 @@
 //! The formats whose values are floats.
 
-use super::{Block, Float, Simd, scale_for_e4m3};
+use super::{Block, Float, Simd, scale_for_e4m3, unscale_for_e4m3};
 
 layout!(F32, 0..0);
 
@@ -35,6 +35,9 @@ layout!(
     #[inline(always)]
     fn recode(block: &mut [u8]) {
         scale_for_e4m3(block, 1.0);
+    },
+    fn restore(block: &mut [u8]) {
+        unscale_for_e4m3(block, 1.0);
     }
 );
 

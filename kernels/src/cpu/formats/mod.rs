@@ -33,6 +33,11 @@ pub trait Layout {
     /// Turns a stored block, which is at the front, into one that is quicker to read and has the same values.
     #[inline(always)]
     fn recode(_block: &mut [u8]) {}
+
+    /// Undoes [`Layout::recode`], for plain code. Most recodings undo themselves.
+    fn restore(block: &mut [u8]) {
+        Self::recode(block);
+    }
 }
 
 pub const fn stored_bytes(format: Format) -> usize {
@@ -168,6 +173,12 @@ fn scale_for_e4m3(block: &mut [u8], factor: f32) {
     let nan = bytes.iter().fold(false, |nan, byte| nan | (byte & 0x7f == 0x7f));
     let value = bytemuck::pod_read_unaligned::<f32>(scale) * if nan { f32::NAN } else { 256.0 * factor };
     scale.copy_from_slice(&value.to_le_bytes());
+}
+
+/// Undoes [`scale_for_e4m3`].
+fn unscale_for_e4m3(block: &mut [u8], factor: f32) {
+    let value = bytemuck::pod_read_unaligned::<f32>(&block[..4]) / (256.0 * factor);
+    block[..4].copy_from_slice(&value.to_le_bytes());
 }
 
 /// A table of weights as codes.

@@ -108,6 +108,10 @@ macro_rules! int4 {
                 let zero = f16::from(block[2]);
                 block.copy_within(3..$bytes - 1, 4);
                 block[2..4].copy_from_slice(&zero.to_le_bytes());
+            },
+            fn restore(block: &mut [u8]) {
+                block[2] = f16::from_le_bytes([block[2], block[3]]).to_f32() as u8;
+                block.copy_within(4..$bytes, 3);
             }
         );
 

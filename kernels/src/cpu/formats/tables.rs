@@ -3,7 +3,7 @@
 use half::bf16;
 use tandem_model::lookup::{FP4_VALUES, IQ4_VALUES};
 
-use super::{Block, Codes, Quantized, Simd, scale_for_e4m3, unsigned};
+use super::{Block, Codes, Quantized, Simd, scale_for_e4m3, unscale_for_e4m3, unsigned};
 
 const IQ4_CODES: [u8; 16] = unsigned(IQ4_VALUES, IQ4_NL::ZERO);
 const FP4_CODES: [u8; 16] = unsigned(FP4_VALUES, MXFP4::ZERO);
@@ -52,6 +52,11 @@ layout!(
         };
         block.copy_within(1..17, 2);
         block[..2].copy_from_slice(&scale.to_le_bytes());
+    },
+    fn restore(block: &mut [u8]) {
+        let scale = u16::from_le_bytes([block[0], block[1]]);
+        block[0] = (if scale < 1 << 7 { scale >> 6 } else { (scale >> 7) + 1 }) as u8;
+        block.copy_within(2..18, 1);
     }
 );
 
@@ -76,6 +81,9 @@ layout!(
     #[inline(always)]
     fn recode(block: &mut [u8]) {
         scale_for_e4m3(&mut block[..12], 0.5);
+    },
+    fn restore(block: &mut [u8]) {
+        unscale_for_e4m3(block, 0.5);
     }
 );
 

@@ -136,6 +136,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn widen_bytes(self, values: &[i8; LANES]) -> Words {
+        let halves: [i64; 2] = bytemuck::cast(*values);
+        Words(both!(|i| _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[i]))))
+    }
+
+    #[inline(always)]
     fn narrow_f16(self, vector: Floats) -> [u16; LANES] {
         bytemuck::cast(both!(|i| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector.0[i])))
     }

@@ -100,6 +100,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn widen_bytes(self, values: &[i8; LANES]) -> Words {
+        Words(native!(_mm512_cvtepi8_epi32(bytemuck::cast(*values))))
+    }
+
+    #[inline(always)]
     fn narrow_f16(self, vector: Floats) -> [u16; LANES] {
         bytemuck::cast(native!(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector.0)))
     }

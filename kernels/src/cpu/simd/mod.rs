@@ -86,6 +86,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn splat_word(self, value: u32) -> Self::Words;
     fn widen_f16(self, values: &[u16; LANES]) -> Self::Floats;
     fn widen_bf16(self, values: &[u16; LANES]) -> Self::Floats;
+    fn widen_bytes(self, values: &[i8; LANES]) -> Self::Words;
     fn narrow_f16(self, vector: Self::Floats) -> [u16; LANES];
     /// The lanes as signed bytes, four to a word. Lanes that do not fit give any byte.
     fn narrow_bytes(self, vector: Self::Words) -> [u32; LANES / 4];

@@ -93,6 +93,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn widen_bytes(self, values: &[i8; LANES]) -> Words {
+        Words(from_fn(|i| i32::from(values[i]).cast_unsigned()))
+    }
+
+    #[inline(always)]
     fn narrow_f16(self, vector: Floats) -> [u16; LANES] {
         vector.0.map(|value| f16::from_f32(value).to_bits())
     }
