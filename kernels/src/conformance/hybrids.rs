@@ -1,16 +1,14 @@
 //! The cases for Gated DeltaNet and for experts.
 
 use tandem_model::{Delta, Format};
-use tandem_step::Fault;
 use tandem_step::Phase::{Decode, Prefill};
 
 use super::cases::ragged;
-use super::rig::{Builder, Pair, Rig, VOCAB, span};
+use super::rig::{Builder, Pair, span};
 use super::{Subject, random};
-use crate::Target;
-use crate::{Buffer, ExpertSet, Matrix, Mixture, Norm, Op, Parts, Recur, Vector};
+use crate::{Buffer, ExpertSet, Matrix, Mixture, Norm, Op, Parts, Recur};
 
-fn recur(b: &mut Builder, heads: Delta) -> Recur {
+pub(super) fn recur(b: &mut Builder, heads: Delta) -> Recur {
     let taps: Vec<f32> =
         random::values(&mut b.rng, Delta::TAPS * heads.channels()).iter().map(|tap| tap / 2.0).collect();
     // From a memory of hundreds of rows down to hardly any.
@@ -49,16 +47,16 @@ pub fn recurs_over_slots(subject: &Subject) {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Shape {
-    hidden: usize,
-    count: usize,
-    used: usize,
+pub(super) struct Shape {
+    pub hidden: usize,
+    pub count: usize,
+    pub used: usize,
     /// The formats of gate, up and down, and the width.
-    routed: ([Format; 3], usize),
-    shared: Option<([Format; 3], usize)>,
+    pub routed: ([Format; 3], usize),
+    pub shared: Option<([Format; 3], usize)>,
 }
 
-fn mixture(b: &mut Builder, shape: Shape, residual: Buffer, norm: Norm, router: Matrix) -> Op {
+pub(super) fn mixture(b: &mut Builder, shape: Shape, residual: Buffer, norm: Norm, router: Matrix) -> Op {
     let Shape { hidden, count, used, routed, shared } = shape;
     let layout = match shared {
         None => vec![(routed, 0..count, 0..used)],
@@ -164,53 +162,5 @@ pub fn mixes_experts_of_every_format(subject: &Subject) {
         let (hidden, width) = (ragged(format).next_multiple_of(32), format.block_values().max(32));
         let shape = Shape { hidden, count: 3, used: 2, routed: ([format; 3], width), shared: None };
         check_mixture(subject, shape, 0.0, 67);
-    }
-}
-
-/// DeltaNet and then experts, 256 wide, with a tied head. Every row uses all of the first mixture's experts.
-pub(super) fn hybrid(b: &mut Builder) {
-    use Format::*;
-    let (hidden, heads) = (256, Delta { key_heads: 1, value_heads: 3, tiled: true });
-    let (residual, recur) = (b.program.buffer(hidden), recur(b, heads));
-    let (table, norm) = (b.stacked("table", &[(Q6_K, VOCAB)], hidden), b.norm("norm", hidden));
-    let matrix = b.stacked("input", &[(Q5_K, heads.channels()), (Q4_K, 384), (F32, 16), (Q8_0, 3)], hidden);
-    let output = b.stacked("output", &[(Q5_0, hidden)], 384);
-    b.program.ops.push(Op::Embed { table, scale: 16.0, output: residual });
-    b.program.ops.push(Op::Project { input: residual, norm, matrix, bias: None, output: recur.input });
-    b.program.ops.push(Op::Recur(recur.clone()));
-    b.program.ops.push(Op::Accumulate { input: recur.output, matrix: output, residual });
-    let routed = ([Q4_K, Q4_K, Q6_K], 256);
-    for (count, used, shared) in [(2, 2, ([Q8_0; 3], 64)), (16, 3, routed)] {
-        let router = b.stacked("router", &[(F32, 16), (F32, 1)], hidden);
-        let op =
-            mixture(b, Shape { hidden, count, used, routed, shared: Some(shared) }, residual, norm, router);
-        b.program.ops.push(op);
-    }
-    b.program.ops.push(Op::Sample { input: residual, norm, matrix: table });
-    b.program.output = Some(residual);
-}
-
-pub fn flipped_bits_in_hybrids_are_faults(subject: &Subject) {
-    let mut rig = Rig::new(subject, 70, 8, hybrid);
-    let weights = |name: &str| Fault::Weights(name.into());
-    let matrices = (3..).zip(["router", "gates", "downs", "gates", "downs"]);
-    let vectors = (0..).zip(["convolution", "rate", "bias", "head norm"]);
-    let targets = (matrices.map(|(index, name)| (Target::Matrix(Matrix(index)), weights(name))))
-        .chain(vectors.map(|(index, name)| (Target::Vector(Vector(index)), weights(name))))
-        .chain(
-            [Target::State { state: 0, slot: 2 }, Target::History { state: 0, slot: 2 }]
-                .map(|target| (target, Fault::State("state".into()))),
-        );
-    for (target, fault) in targets {
-        for phase in [Prefill, Decode] {
-            assert_eq!(rig.run(Prefill, &[span(2, 0..9)]).faults, [], "before {target:?}");
-            rig.backend.damage(crate::Damage::Flip { target, bit: 0 });
-            assert_eq!(
-                rig.run(phase, &[span(2, 9..10)]).faults,
-                std::slice::from_ref(&fault),
-                "{target:?} in {phase:?}"
-            );
-            rig.backend.damage(crate::Damage::Flip { target, bit: 0 });
-        }
     }
 }

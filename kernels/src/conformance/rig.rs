@@ -4,18 +4,21 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use tandem_model::{Format, Rope, Tensor};
-use tandem_step::{Limits, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
+use tandem_step::{Draw, Limits, PAGE_TOKENS, Phase, Sampling, Sequence, StateCopy, Step};
 
 use super::{Subject, random, reference};
-use crate::{Backend, Buffer, Matrix, Norm, Op, Operand, Output, PageTables, Parts, Program, Vector};
+use crate::{Backend, Buffer, Matrix, Norm, Op, Operand, Output, PageTables, Parts, Program, Tap, Vector};
 
 pub const VOCAB: usize = 1003;
 const SLOTS: usize = 16;
+pub const SNAPSHOTS: [u32; 2] = [SLOTS as u32, SLOTS as u32 + 1];
 
 pub struct Builder {
     pub backend: Box<dyn Backend>,
     pub program: Program,
     pub rng: Rng,
+    /// The phases in which plain code is to run every operation.
+    pub plain: Vec<Phase>,
 }
 
 impl Builder {
@@ -58,6 +61,13 @@ impl Builder {
     pub fn norm(&mut self, name: &str, width: usize) -> Norm {
         Norm { weight: self.vector(name, width, 1.0), epsilon: 1e-5 }
     }
+
+    /// One of its weights is NaN.
+    pub fn poisoned_norm(&mut self, width: usize) -> Norm {
+        let mut weights = vec![1.0; width];
+        weights[width / 3] = f32::NAN;
+        Norm { weight: self.backend.load_vector("poison", &weights).unwrap(), epsilon: 1e-5 }
+    }
 }
 
 /// Consecutive positions of one slot's sequence.
@@ -65,78 +75,111 @@ impl Builder {
 pub struct Span {
     pub slot: u32,
     pub positions: Range<usize>,
-    pub sampling: Option<Sampling>,
-    /// In place of the tokens that slot and position would give.
+    pub draws: Vec<Draw>,
+    pub guesses: u32,
+    /// Each row's token and activations are a function of this and its position.
+    pub text: u32,
+    /// So many rows at the end are from another text.
+    pub wrong: usize,
+    /// In place of the text's tokens.
     pub token: Option<u32>,
 }
 
 pub fn span(slot: u32, positions: Range<usize>) -> Span {
-    Span { slot, positions, sampling: None, token: None }
+    Span { slot, positions, draws: Vec::new(), guesses: 0, text: slot, wrong: 0, token: None }
+}
+
+pub fn drawing(sampling: Sampling, span: Span) -> Span {
+    Span { draws: vec![sampling.into()], ..span }
 }
 
 pub struct Rig {
     pub backend: Box<dyn Backend>,
+    pub program: Program,
     tables: PageTables,
-    input_width: usize,
     free: Vec<u32>,
     pub pages: Vec<Vec<u32>>,
+    /// For each slot, how many of its pages earlier steps have named.
+    named: [usize; SLOTS],
+    /// For the next step only.
+    pub copies: Vec<StateCopy>,
+    /// Likewise.
+    pub taps: Vec<Tap>,
 }
 
 impl Rig {
     /// Equal calls of `build` make equal weights.
     pub fn new(subject: &Subject, rows: usize, pages: usize, build: impl Fn(&mut Builder)) -> Self {
+        Self::on((subject.open)(), rows, pages, build)
+    }
+
+    pub fn on(backend: Box<dyn Backend>, rows: usize, pages: usize, build: impl Fn(&mut Builder)) -> Self {
         let program = Program::new(Rope::new(10_000.0, 16));
-        let mut builder = Builder { backend: (subject.open)(), program, rng: Rng::with_seed(1) };
+        let mut builder = Builder { backend, program, rng: Rng::with_seed(1), plain: Vec::new() };
         build(&mut builder);
-        let Builder { mut backend, program, mut rng } = builder;
-        let input_width = program.input.map_or(0, |buffer| program.buffers[buffer.0]);
-        let limits = Limits { rows, pages, slots: SLOTS, snapshots: 2 };
-        backend.prepare(program, limits).unwrap();
+        let Builder { mut backend, program, mut rng, plain } = builder;
+        let limits = Limits { rows, pages, slots: SLOTS, snapshots: SNAPSHOTS.len() };
+        backend.prepare(program.clone(), limits).unwrap();
+        for phase in plain {
+            backend.use_plain(&Vec::from_iter(0..program.ops.len()), phase).unwrap();
+        }
         let mut free: Vec<u32> = (0..pages as u32).collect();
         rng.shuffle(&mut free);
         Self {
             backend,
+            program,
             tables: PageTables::new(limits, VOCAB),
-            input_width,
             free,
             pages: vec![Vec::new(); SLOTS],
+            named: [0; SLOTS],
+            copies: Vec::new(),
+            taps: Vec::new(),
         }
     }
 
-    /// Tokens and activations are functions of slot and position. A span that starts earlier than the slot
-    /// had reached gives the later pages back, with what they hold.
+    /// Gives an unused slot the first pages of another. Neither may go back into them afterwards.
+    pub fn share(&mut self, from: usize, to: usize, pages: usize) {
+        self.pages[to] = self.pages[from][..pages].to_vec();
+    }
+
+    /// A span that starts earlier than the slot had reached gives the later pages back, with what they hold.
     pub fn run(&mut self, phase: Phase, spans: &[Span]) -> Output {
         self.run_changed(phase, spans, |_| ())
     }
 
-    pub fn run_changed(&mut self, phase: Phase, spans: &[Span], change: impl Fn(&mut [f32])) -> Output {
+    pub fn run_changed(&mut self, phase: Phase, spans: &[Span], change: impl FnOnce(&mut [f32])) -> Output {
+        let input_width = self.program.input.map_or(0, |buffer| self.program.buffers[buffer.0]);
         let (mut input, mut sequences) = (Vec::new(), Vec::new());
-        for Span { slot, positions, sampling, token } in spans.iter().cloned() {
+        for Span { slot, positions, draws, guesses, text, wrong, token } in spans.iter().cloned() {
             let (pages, kept) = (&mut self.pages[slot as usize], positions.start.div_ceil(PAGE_TOKENS));
             self.free.extend(pages.drain(kept..));
             pages.extend((kept..positions.end.div_ceil(PAGE_TOKENS)).map(|_| self.free.pop().unwrap()));
             let (start, mut tokens) = (positions.start as u32, Vec::new());
-            for position in positions {
-                let mut rng = Rng::with_seed(u64::from(slot) << 32 | position as u64);
+            for position in positions.clone() {
+                let text = if position + wrong < positions.end { text } else { !text };
+                let mut rng = Rng::with_seed(u64::from(text) << 32 | position as u64);
                 tokens.push(token.unwrap_or(rng.u32(..VOCAB as u32)));
-                input.extend(random::values(&mut rng, self.input_width));
+                input.extend(random::values(&mut rng, input_width));
             }
-            sequences.push(Sequence {
-                slot,
-                start,
-                tokens,
-                new_pages: pages[kept..].to_vec(),
-                guesses: 0,
-                draws: sampling.map(Into::into).into_iter().collect(),
-            });
+            let named = std::mem::replace(&mut self.named[slot as usize], pages.len());
+            let new_pages = pages[kept.min(named)..].to_vec();
+            sequences.push(Sequence { slot, start, tokens, new_pages, guesses, draws });
         }
         change(&mut input);
-        let step = Step::new(phase, sequences);
-        self.backend.submit(&self.tables.admit(&step).unwrap(), &input, &[]).unwrap();
+        let step = Step { phase, sequences, copies: std::mem::take(&mut self.copies) };
+        self.backend.submit(&self.tables.admit(&step).unwrap(), &input, &std::mem::take(&mut self.taps)).unwrap();
         let output = self.backend.collect().unwrap();
         assert!(self.backend.guards_intact(), "a kernel wrote outside its buffer");
         output
     }
+}
+
+/// The error is relative to the length of `wanted`.
+pub fn assert_near(found: &[f32], wanted: &[f32], tolerance: f32, label: &str) {
+    assert_eq!(found.len(), wanted.len(), "{label}");
+    let error: f32 = found.iter().zip(wanted).map(|(a, b)| (a - b) * (a - b)).sum();
+    let error = (error / wanted.iter().map(|value| value * value).sum::<f32>()).sqrt();
+    assert!(error <= tolerance, "{label} is off by {error}: {:?}, not {:?}", &found[..4], &wanted[..4]);
 }
 
 /// Requires a clean verdict, and each row of `width` values within `tolerance`.
@@ -144,14 +187,7 @@ pub fn assert_close(found: &Output, wanted: &Output, width: usize, tolerance: f3
     assert_eq!(found.faults, [], "{label}");
     assert_eq!((found.rows.len(), found.sampled.len()), (wanted.rows.len(), wanted.sampled.len()), "{label}");
     for (row, (found, wanted)) in found.rows.chunks(width).zip(wanted.rows.chunks(width)).enumerate() {
-        let error: f32 = found.iter().zip(wanted).map(|(a, b)| (a - b) * (a - b)).sum();
-        let error = (error / wanted.iter().map(|value| value * value).sum::<f32>()).sqrt();
-        assert!(
-            error <= tolerance,
-            "{label}: row {row} is off by {error}: {:?}, not {:?}",
-            &found[..4],
-            &wanted[..4]
-        );
+        assert_near(found, wanted, tolerance, &format!("{label}: row {row}"));
     }
 }
 
@@ -161,7 +197,7 @@ type Change = Box<dyn Fn(&mut [f32])>;
 pub struct Pair {
     rigs: [Rig; 2],
     label: String,
-    tolerance: f32,
+    pub tolerance: f32,
     /// Applied to the inputs of each batch.
     pub change: Change,
 }

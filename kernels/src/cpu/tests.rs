@@ -9,7 +9,7 @@ fn subject(tier: &str, threads: usize) -> Result<Subject, String> {
         Tier::available().find(|found| found.name() == tier).ok_or(format!("this CPU lacks {tier}"))?;
     let open = Box::new(move || Box::new(Cpu::with_tier(found, threads).unwrap()) as _);
     // Float arithmetic is all f32, but a key may round to the f16 beside the one that the reference takes.
-    Ok(Subject { open, float_tolerance: 5e-4, quantized_tolerance: 1.5e-2 })
+    Ok(Subject { open, float_tolerance: 5e-4, quantized_tolerance: 1.5e-2, depth: 2048, pages: 50 })
 }
 
 suite!(avx512, subject("avx512-vnni", 3));
