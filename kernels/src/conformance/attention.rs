@@ -25,16 +25,7 @@ fn attention(heads: Heads, kv: KvType, normed: bool, rotary: usize, gated: bool)
         let norms = normed.then(|| [b.norm("query norm", heads.size), b.norm("key norm", heads.size)]);
         b.alone(
             qkv,
-            Op::Attend(Attend {
-                kv,
-                name: "cache".into(),
-                qkv,
-                heads,
-                norms,
-                scale,
-                gated,
-                output,
-            }),
+            Op::Attend(Attend { kv, name: "cache".into(), qkv, heads, norms, scale, gated, output }),
             output,
         );
     }
@@ -54,27 +45,29 @@ pub fn attends_over_pages(subject: &Subject) {
 }
 
 pub fn attends_over_q8_pages(subject: &Subject) {
-    for (queries, kv, size, normed, rotary) in [(8, 2, 128, true, 128), (2, 2, 256, true, 64), (7, 1, 80, false, 80)] {
+    for (queries, kv, size, normed, rotary) in
+        [(8, 2, 128, true, 128), (2, 2, 256, true, 64), (7, 1, 80, false, 80)]
+    {
         check_pages(subject, Heads { queries, kv, size }, KvType::Q8, normed, rotary);
     }
 }
 
 /// Heads with partial rope are gated, as in the models that have them.
 fn check_pages(subject: &Subject, heads: Heads, kv: KvType, normed: bool, rotary: usize) {
-        let build = attention(heads, kv, normed, rotary, rotary < heads.size);
-        let mut pair = Pair::new(subject, format!("{heads:?}, {kv:?}"), &[], 141, 9, build);
-        pair.tolerance = tolerance(subject, kv);
-        pair.check(Prefill, &[span(0, 0..141)]);
-        pair.check(Prefill, &[span(1, 0..1), span(0, 141..190), span(2, 0..63)]);
-        pair.check(Decode, &[span(0, 190..191)]);
-        pair.check(Decode, &[span(2, 63..64), span(1, 1..2), span(0, 191..192)]);
-        pair.check(Decode, &[span(0, 192..193), span(2, 64..65)]);
-        // Replayed rows that cross into a new page, and then a second turn on pages that hold the first.
-        pair.check(Prefill, &[span(1, 2..59)]);
-        pair.check(Decode, &[span(1, 59..70), span(0, 193..198)]);
-        pair.check(Prefill, &[span(0, 0..5)]);
-        pair.check(Prefill, &[span(3, 0..70), span(1, 70..75)]);
-        pair.check(Decode, &[span(0, 5..6), span(3, 70..71)]);
+    let build = attention(heads, kv, normed, rotary, rotary < heads.size);
+    let mut pair = Pair::new(subject, format!("{heads:?}, {kv:?}"), &[], 141, 9, build);
+    pair.tolerance = tolerance(subject, kv);
+    pair.check(Prefill, &[span(0, 0..141)]);
+    pair.check(Prefill, &[span(1, 0..1), span(0, 141..190), span(2, 0..63)]);
+    pair.check(Decode, &[span(0, 190..191)]);
+    pair.check(Decode, &[span(2, 63..64), span(1, 1..2), span(0, 191..192)]);
+    pair.check(Decode, &[span(0, 192..193), span(2, 64..65)]);
+    // Replayed rows that cross into a new page, and then a second turn on pages that hold the first.
+    pair.check(Prefill, &[span(1, 2..59)]);
+    pair.check(Decode, &[span(1, 59..70), span(0, 193..198)]);
+    pair.check(Prefill, &[span(0, 0..5)]);
+    pair.check(Prefill, &[span(3, 0..70), span(1, 70..75)]);
+    pair.check(Decode, &[span(0, 5..6), span(3, 70..71)]);
 }
 
 pub fn attends_at_depth(subject: &Subject) {
@@ -133,7 +126,8 @@ fn find_planted_keys(subject: &Subject, kv: KvType) {
         let [Recording::Attend { qkv, entry, plain, output }] = &found.recordings[..] else {
             panic!("{phase:?} did not record its tap")
         };
-        let wanted = Attention { attend: &attend, rope: &rope, norms: None }.entry(qkv, 0, start + PLANTED - 1);
+        let wanted =
+            Attention { attend: &attend, rope: &rope, norms: None }.entry(qkv, 0, start + PLANTED - 1);
         let wanted: Vec<_> = wanted.chunks(SIZE).flat_map(|side| rounded(kv, side)).collect();
         assert_near(entry, &wanted, tolerance, &format!("{phase:?}, the last entry"));
         assert_near(output, plain, tolerance, &format!("{phase:?}, the whole context"));

@@ -36,7 +36,8 @@ pub fn records_like_the_reference(subject: &Subject) {
 
 /// Taps every operation at the last row of each sequence, which draws.
 fn check_recordings(subject: &Subject, model: Model) {
-    let [mut tapped, mut untapped, mut expected] = [subject, subject, &reference()].map(|subject| Rig::new(subject, 81, 4, model));
+    let [mut tapped, mut untapped, mut expected] =
+        [subject, subject, &reference()].map(|subject| Rig::new(subject, 81, 4, model));
     let steps = [
         (Prefill, vec![span(0, 0..64), span(1, 0..17)]),
         (Prefill, vec![span(1, 17..20), span(0, 64..85)]),
@@ -51,7 +52,9 @@ fn check_recordings(subject: &Subject, model: Model) {
             let rows: usize = spans[..=sequence].iter().map(|span| span.positions.len()).sum();
             Tap { op, row: rows - 1, head: (step + sequence) % 3 }
         };
-        let taps: Vec<_> = (0..tapped.program.ops.len() * spans.len()).map(|at| tap(at / spans.len(), at % spans.len())).collect();
+        let taps: Vec<_> = (0..tapped.program.ops.len() * spans.len())
+            .map(|at| tap(at / spans.len(), at % spans.len()))
+            .collect();
         (tapped.taps, expected.taps) = (taps.clone(), taps.clone());
         let (mut found, wanted) = (tapped.run(phase, &spans), expected.run(phase, &spans));
         let recordings = std::mem::take(&mut found.recordings);
@@ -66,13 +69,16 @@ fn check_recordings(subject: &Subject, model: Model) {
                     strays += 1;
                     break;
                 }
-                let [own, wanted] = [recording, wanted].map(|recording| parts(recording, span.positions.start == 0));
+                let [own, wanted] =
+                    [recording, wanted].map(|recording| parts(recording, span.positions.start == 0));
                 assert_eq!(own.len(), wanted.len(), "{label}");
                 for (part, (own, wanted)) in own.into_iter().zip(wanted).enumerate() {
                     assert_near(own, wanted, subject.model_tolerance(), &format!("{label}, part {part}"));
                 }
                 match (op, recording) {
-                    (_, Recording::Attend { plain, output, .. }) => assert_near(output, plain, subject.float_tolerance, &label),
+                    (_, Recording::Attend { plain, output, .. }) => {
+                        assert_near(output, plain, subject.float_tolerance, &label)
+                    }
                     (Op::Sample { .. }, Recording::Product { input, .. }) => {
                         assert!(input[..] == found.rows[taps[at].row * HIDDEN..][..HIDDEN], "{label}");
                     }
@@ -85,7 +91,9 @@ fn check_recordings(subject: &Subject, model: Model) {
 }
 
 fn choices(op: &Op, recording: &Recording) -> Vec<usize> {
-    let (Op::Mixture(mixture), Recording::Mixture { logits, .. }) = (op, recording) else { return Vec::new() };
+    let (Op::Mixture(mixture), Recording::Mixture { logits, .. }) = (op, recording) else {
+        return Vec::new();
+    };
     route(mixture, logits).into_iter().map(|choice| choice.0).collect()
 }
 

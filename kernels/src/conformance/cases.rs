@@ -59,7 +59,8 @@ pub(super) fn projection(parts: &[(Format, usize)], columns: usize) -> impl Fn(&
 }
 
 fn check_projection(subject: &Subject, parts: &[(Format, usize)], columns: usize, rows: usize) {
-    let (formats, build): (Vec<_>, _) = (parts.iter().map(|part| part.0).collect(), projection(parts, columns));
+    let (formats, build): (Vec<_>, _) =
+        (parts.iter().map(|part| part.0).collect(), projection(parts, columns));
     Pair::new(subject, format!("{parts:?} x {columns}"), &formats, rows, PAGES, build).check_sizes(rows);
 }
 
@@ -131,7 +132,7 @@ pub fn samples_like_the_reference(subject: &Subject) {
                         ..settings[(round + slot) % settings.len()]
                     };
                     let span = span(slot as u32, 0..length);
- if slot == 1 { span } else { drawing(sampling, span) }
+                    if slot == 1 { span } else { drawing(sampling, span) }
                 })
                 .collect();
             let [found, wanted] = pair.check(phase, &spans);

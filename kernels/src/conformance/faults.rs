@@ -12,19 +12,23 @@ use crate::{Damage, Matrix, Mixture, Op, Output, Target, Vector};
 type Targets = Vec<(Target, Fault)>;
 
 fn weights(matrices: impl IntoIterator<Item = String>, vectors: &[&str]) -> Targets {
-    let matrices = matrices.into_iter().enumerate().map(|(index, name)| (Target::Matrix(Matrix(index)), name));
-    let vectors = vectors.iter().enumerate().map(|(index, &name)| (Target::Vector(Vector(index)), name.into()));
+    let matrices =
+        matrices.into_iter().enumerate().map(|(index, name)| (Target::Matrix(Matrix(index)), name));
+    let vectors =
+        vectors.iter().enumerate().map(|(index, &name)| (Target::Vector(Vector(index)), name.into()));
     matrices.chain(vectors).map(|(target, name)| (target, Fault::Weights(name))).collect()
 }
 
 /// A cache's page is a place in slot 0's table.
 pub(super) fn model_targets() -> Targets {
     let layers = ["first", "second"];
-    let matrices = layers.map(|layer| ["qkv", "output", "gate", "down"].map(|part| format!("{layer} {part}")));
+    let matrices =
+        layers.map(|layer| ["qkv", "output", "gate", "down"].map(|part| format!("{layer} {part}")));
     let matrices = ["table".into()].into_iter().chain(matrices.concat());
     let mut targets = weights(matrices, &["norm", "bias", "query norm", "key norm"]);
     for (cache, layer) in layers.into_iter().enumerate() {
-        let sides = [Target::Keys { cache, page: cache as u32 }, Target::Values { cache, page: 1 - cache as u32 }];
+        let sides =
+            [Target::Keys { cache, page: cache as u32 }, Target::Values { cache, page: 1 - cache as u32 }];
         targets.extend(sides.map(|target| (target, Fault::Cache(format!("{layer} cache")))));
     }
     targets
@@ -78,7 +82,9 @@ pub fn no_flipped_bit_changes_a_clean_result(subject: &Subject) {
     let mut rng = Rng::with_seed(5);
     let caches = || model_targets().into_iter().filter(|target| matches!(target.1, Fault::Cache(_)));
     let q8_targets = caches().cycle().take(12).collect();
-    for (model, targets) in [(&model as Model, model_targets()), (&q8_model, q8_targets), (&hybrid, hybrid_targets())] {
+    for (model, targets) in
+        [(&model as Model, model_targets()), (&q8_model, q8_targets), (&hybrid, hybrid_targets())]
+    {
         let (mut rig, mut caught) = (Rig::new(subject, 81, 4, model), 0);
         for phase in [Prefill, Decode] {
             let clean = flipped(&mut rig, None, phase, true);
@@ -86,7 +92,11 @@ pub fn no_flipped_bit_changes_a_clean_result(subject: &Subject) {
                 let flip = (*target, rng.u64(..));
                 let output = flipped(&mut rig, Some(flip), phase, true);
                 caught += usize::from(output.faults.contains(fault));
-                assert!(output.faults.contains(fault) || output == clean, "{flip:?} in {phase:?}: {:?}", output.faults);
+                assert!(
+                    output.faults.contains(fault) || output == clean,
+                    "{flip:?} in {phase:?}: {:?}",
+                    output.faults
+                );
             }
         }
         assert!(caught >= targets.len() * 2 / 3, "only {caught} flips were faults");
@@ -104,7 +114,11 @@ pub fn unchecked_programs_have_no_checksum_faults(subject: &Subject) {
             let [found, wanted] = [&mut rig, &mut checked].map(|rig| flipped(rig, None, phase, true));
             assert!(found.rows == wanted.rows && found.sampled == wanted.sampled, "{phase:?}");
             for &(target, _) in targets.iter().rev().step_by(2) {
-                assert_eq!(flipped(&mut rig, Some((target, 0)), phase, true).faults, [], "{target:?} in {phase:?}");
+                assert_eq!(
+                    flipped(&mut rig, Some((target, 0)), phase, true).faults,
+                    [],
+                    "{target:?} in {phase:?}"
+                );
             }
         }
     }
@@ -134,7 +148,8 @@ fn check_bad_input(subject: &Subject, model: Model) {
     };
     let mut rig = Rig::new(subject, 20, 4, headless);
     for (phase, value) in [(Prefill, f32::NAN), (Decode, f32::INFINITY)] {
-        let output = rig.run_changed(phase, &[drawing(SCORED, span(0, 0..9))], |input| input[3 * HIDDEN + 77] = value);
+        let output =
+            rig.run_changed(phase, &[drawing(SCORED, span(0, 0..9))], |input| input[3 * HIDDEN + 77] = value);
         assert_eq!(output.faults, [Fault::NotFinite("input".into())], "{phase:?}");
         // What it left in the page must not reach the next sequence there.
         assert_eq!(rig.run(phase, &[drawing(SCORED, span(0, 0..2))]).faults, []);
@@ -146,15 +161,19 @@ fn check_blame(subject: &Subject, model: Model, op: usize, drawn: bool, sites: &
     let mut rig = Rig::new(subject, 20, 4, |b| {
         model(b);
         let poisoned = b.poisoned_norm(HIDDEN);
-        let (Op::Project { norm, .. } | Op::Gate { norm, .. } | Op::Sample { norm, .. } | Op::Mixture(Mixture { norm, .. })) =
-            &mut b.program.ops[op]
+        let (Op::Project { norm, .. }
+        | Op::Gate { norm, .. }
+        | Op::Sample { norm, .. }
+        | Op::Mixture(Mixture { norm, .. })) = &mut b.program.ops[op]
         else {
             unreachable!("the operation has a norm")
         };
         *norm = poisoned;
     });
     for (phase, rows) in [(Prefill, 19), (Decode, 1), (Decode, 5)] {
-        let faults = rig.run(phase, &[if drawn { drawing(SCORED, span(0, 0..rows)) } else { span(0, 0..rows) }]).faults;
+        let faults = rig
+            .run(phase, &[if drawn { drawing(SCORED, span(0, 0..rows)) } else { span(0, 0..rows) }])
+            .faults;
         let blamed = matches!(&faults[..], [Fault::NotFinite(site)] if sites.contains(&site.as_str()));
         assert!(blamed, "operation {op}, {phase:?} of {rows} rows: {faults:?}");
     }

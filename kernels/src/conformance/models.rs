@@ -21,7 +21,7 @@ pub fn model(b: &mut Builder) {
     let table = b.stacked("table", &[(Format::Q6_K, VOCAB)], hidden);
     b.program.ops.push(Op::Embed { table, scale: 1.0, output: residual });
     for (format, layer) in [(Format::Q4_K, "first"), (Format::BF16, "second")] {
- let name = |part: &str| format!("{layer} {part}");
+        let name = |part: &str| format!("{layer} {part}");
         let (norm, bias) = (b.norm("norm", hidden), Some(b.vector("bias", 512, 0.1)));
         let matrix = b.stacked(&name("qkv"), &[(format, 256), (format, 128), (Format::Q8_0, 128)], hidden);
         let norms = Some([b.norm("query norm", 64), b.norm("key norm", 64)]);
@@ -48,7 +48,11 @@ pub fn model(b: &mut Builder) {
                 matrix: b.gated(&name("gate"), [format; 2], width, hidden),
                 output: gated,
             },
-            Op::Accumulate { input: gated, matrix: b.stacked(&name("down"), &[(format, hidden)], width), residual },
+            Op::Accumulate {
+                input: gated,
+                matrix: b.stacked(&name("down"), &[(format, hidden)], width),
+                residual,
+            },
         ];
         b.program.ops.extend(ops);
     }

@@ -96,7 +96,9 @@ fn run(subject: &Subject, shares: &[usize], poisoned: Option<usize>) -> Vec<Vec<
 pub fn sums_over_ranks(subject: &Subject) {
     for shares in [&[656, 347][..], &[400, 256, 347]] {
         let [found, wanted] = [subject, &reference()].map(|subject| run(subject, shares, None));
-        for (rank, step) in (0..shares.len()).flat_map(|rank| (0..found[0].len()).map(move |step| (rank, step))) {
+        for (rank, step) in
+            (0..shares.len()).flat_map(|rank| (0..found[0].len()).map(move |step| (rank, step)))
+        {
             let (output, first, wanted) = (&found[rank][step], &found[0][step], &wanted[rank][step]);
             let label = format!("rank {rank} of {}, step {step}", shares.len());
             assert_close(output, wanted, HIDDEN, subject.model_tolerance(), &label);
@@ -105,13 +107,18 @@ pub fn sums_over_ranks(subject: &Subject) {
             for (found, wanted) in output.sampled.iter().zip(&wanted.sampled) {
                 let [found, wanted] = [found, wanted].map(|sampled| &sampled.logprobs.as_ref().unwrap().top);
                 let same = found.iter().find(|top| top.0 == wanted[0].0);
-                assert!(same.is_some_and(|top| (top.1 - wanted[0].1).abs() < 0.1), "{label}: {found:?}, not {wanted:?}");
+                assert!(
+                    same.is_some_and(|top| (top.1 - wanted[0].1).abs() < 0.1),
+                    "{label}: {found:?}, not {wanted:?}"
+                );
             }
         }
     }
     // Every rank refuses a value that is not finite, and only the one that made it names its own weights.
     for (rank, outputs) in run(subject, &[656, 347], Some(1)).into_iter().enumerate() {
         let site = if rank == 1 { "block" } else { "sum" };
-        outputs.iter().for_each(|output| assert_eq!(output.faults, [Fault::NotFinite(site.into())], "rank {rank}"));
+        outputs
+            .iter()
+            .for_each(|output| assert_eq!(output.faults, [Fault::NotFinite(site.into())], "rank {rank}"));
     }
 }

@@ -167,7 +167,9 @@ impl Rig {
         }
         change(&mut input);
         let step = Step { phase, sequences, copies: std::mem::take(&mut self.copies) };
-        self.backend.submit(&self.tables.admit(&step).unwrap(), &input, &std::mem::take(&mut self.taps)).unwrap();
+        self.backend
+            .submit(&self.tables.admit(&step).unwrap(), &input, &std::mem::take(&mut self.taps))
+            .unwrap();
         let output = self.backend.collect().unwrap();
         assert!(self.backend.guards_intact(), "a kernel wrote outside its buffer");
         output

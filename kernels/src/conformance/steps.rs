@@ -49,7 +49,11 @@ pub fn copies_states(subject: &Subject) {
         for target in [Target::State { state: 0, slot: second }, Target::History { state: 0, slot: second }] {
             rig.backend.damage(Damage::Flip { target, bit: 0 });
             rig.copies = vec![copy(second, 2)];
-            assert_eq!(rig.run(phase, &[span(2, 32..33)]).faults, [Fault::State("state".into())], "{target:?}");
+            assert_eq!(
+                rig.run(phase, &[span(2, 32..33)]).faults,
+                [Fault::State("state".into())],
+                "{target:?}"
+            );
             rig.backend.damage(Damage::Flip { target, bit: 0 });
         }
     }
@@ -61,9 +65,11 @@ pub fn guesses_change_no_bit(subject: &Subject) {
         rig.run(Prefill, &[span(0, 0..58), twin(1, 0..58), span(2, 0..3)]);
         let wanted: Vec<_> = (58..80).map(|at| rig.run(Decode, &[scoring(span(0, at..at + 1))])).collect();
         // Each step starts at the last one's first guess. The second's wrong rows reach into a new page.
-        let steps = [(58..62, 3, 2), (59..68, 6, 5), (62..64, 1, 0), (63..78, 7, 4), (71..73, 1, 1), (72..73, 0, 0)];
+        let steps =
+            [(58..62, 3, 2), (59..68, 6, 5), (62..64, 1, 0), (63..78, 7, 4), (71..73, 1, 1), (72..73, 0, 0)];
         for (round, (positions, guesses, wrong)) in steps.into_iter().enumerate() {
-            let (right, label) = (&wanted[positions.start - 58..positions.end - wrong - 58], format!("{positions:?}"));
+            let (right, label) =
+                (&wanted[positions.start - 58..positions.end - wrong - 58], format!("{positions:?}"));
             let own = scoring(Span { guesses, wrong, ..twin(1, positions) });
             assert_rows(&rig.run(Decode, &[scoring(span(2, 3 + round..4 + round)), own]), 1, right, &label);
         }
@@ -76,11 +82,16 @@ pub fn guesses_change_no_bit(subject: &Subject) {
 
 pub fn draws_for_several_rows(subject: &Subject) {
     let mut rig = rig(subject, model);
-    let draw = |at: usize| Draw::from(Sampling { temperature: 0.5 * (at % 3) as f32, seed: at as u64, ..SCORED });
+    let draw =
+        |at: usize| Draw::from(Sampling { temperature: 0.5 * (at % 3) as f32, seed: at as u64, ..SCORED });
     for phase in [Prefill, Decode] {
-        let alone = |at: usize| rig.run(phase, &[Span { draws: vec![draw(at)], ..span(0, 0..at + 1) }]).sampled;
+        let alone =
+            |at: usize| rig.run(phase, &[Span { draws: vec![draw(at)], ..span(0, 0..at + 1) }]).sampled;
         let wanted: Vec<_> = [6, 7, 8, 9, 10, 3, 4].into_iter().flat_map(alone).collect();
-        let several = |slot, rows: Range<usize>| Span { draws: rows.clone().map(draw).collect(), ..twin(slot, 0..rows.end) };
+        let several = |slot, rows: Range<usize>| Span {
+            draws: rows.clone().map(draw).collect(),
+            ..twin(slot, 0..rows.end)
+        };
         assert_eq!(rig.run(phase, &[several(1, 6..11), several(2, 3..5)]).sampled, wanted, "{phase:?}");
         // A slot keeps the last of its draws.
         let mut next = |token| rig.run(Decode, &[Span { token: Some(token), ..span(1, 11..12) }]);
@@ -124,9 +135,16 @@ pub fn steers_draws(subject: &Subject) {
     assert_eq!((output.faults, output.sampled.len()), (vec![], cases.len()));
     for (index, (sampled, case)) in output.sampled.iter().zip(&cases).enumerate() {
         let logprobs = sampled.logprobs.as_ref().unwrap();
-        assert_eq!((sampled.token, &logprobs.top, logprobs.logits_sum), (case.3, &free.top, free.logits_sum), "{index}");
+        assert_eq!(
+            (sampled.token, &logprobs.top, logprobs.logits_sum),
+            (case.3, &free.top, free.logits_sum),
+            "{index}"
+        );
         let own = free.top.iter().find(|top| top.0 == sampled.token);
-        assert!(own.map_or(logprobs.chosen <= free.top[19].1, |own| (own.1 - logprobs.chosen).abs() < 1e-4), "{index}");
+        assert!(
+            own.map_or(logprobs.chosen <= free.top[19].1, |own| (own.1 - logprobs.chosen).abs() < 1e-4),
+            "{index}"
+        );
     }
     // Steering lasts for one draw.
     let spans: Vec<_> = (0..cases.len() as u32).map(|slot| drawing(scored, twin(slot, 0..1))).collect();
@@ -140,7 +158,10 @@ pub fn shares_pages(subject: &Subject) {
     rig.share(0, 1, 2);
     rig.share(0, 2, 1);
     let both = rig.run(Prefill, &[twin(1, 128..150), twin(2, 64..150)]);
-    assert!(both.faults.is_empty() && both.rows == [&prompt.rows[128 * HIDDEN..], &prompt.rows[64 * HIDDEN..]].concat());
+    assert!(
+        both.faults.is_empty()
+            && both.rows == [&prompt.rows[128 * HIDDEN..], &prompt.rows[64 * HIDDEN..]].concat()
+    );
     let next = [0, 1, 2].map(|slot| scoring(twin(slot, 150..151)));
     let all = rig.run(Decode, &next);
     (0..3).for_each(|row| assert_rows(&all, row, &decoded, "shared"));

@@ -199,8 +199,8 @@ impl Activations {
                         // SAFETY: each thread has its own row.
                         let normed = unsafe { self.normed.part(first, self.columns) };
                         if !norm.apply(simd, values, normed) {
- finite.store(false, Ordering::Relaxed);
-}
+                            finite.store(false, Ordering::Relaxed);
+                        }
                         values = normed;
                     }
                     if floats {

@@ -151,7 +151,9 @@ impl Attention {
                 Phase::Decode => !row.position.is_multiple_of(PAGE_TOKENS),
             };
             match self.runs.last_mut() {
-                Some(run) if has_room(run) && request.rows[run.start].sequence.slot == row.sequence.slot => run.end += 1,
+                Some(run) if has_room(run) && request.rows[run.start].sequence.slot == row.sequence.slot => {
+                    run.end += 1
+                }
                 _ => self.runs.push(index..index + 1),
             }
         }
@@ -238,8 +240,13 @@ impl Attention {
                 let (head, run) =
                     (task / self.runs.len(), &self.runs[self.runs.len() - 1 - task % self.runs.len()]);
                 let last = &rows[run.end - 1];
-                let history =
-                    History { cache, head, table: last.pages, pages: 0..last.position / PAGE_TOKENS + 1, checked };
+                let history = History {
+                    cache,
+                    head,
+                    table: last.pages,
+                    pages: 0..last.position / PAGE_TOKENS + 1,
+                    checked,
+                };
                 if !self.attend(simd, request, run.clone(), &history, states) {
                     intact.store(false, Relaxed);
                 }
@@ -273,7 +280,8 @@ impl Attention {
         };
         pool.run(self.runs.len() * heads.kv * most, &|tasks, _| {
             for task in tasks {
-                let (run, head, split) = (&self.runs[task / most / heads.kv], task / most % heads.kv, task % most);
+                let (run, head, split) =
+                    (&self.runs[task / most / heads.kv], task / most % heads.kv, task % most);
                 let Some(pages) = splits(&rows[run.start]).nth(split) else { continue };
                 // SAFETY: each task has its own states.
                 let states = unsafe { self.states.part(first(run, head, split), run.len() * group * len) };
@@ -288,9 +296,11 @@ impl Attention {
                 for task in tasks {
                     let (run, head) = (&self.runs[task / heads.kv], task % heads.kv);
                     for index in 0..run.len() * group {
-                        let states = self.states[first(run, head, 0) + index * len..].chunks(run.len() * group * len);
+                        let states =
+                            self.states[first(run, head, 0) + index * len..].chunks(run.len() * group * len);
                         let states = states.take(splits(&rows[run.start]).len());
-                        let query = (run.start + index / group) * heads.queries + head * group + index % group;
+                        let query =
+                            (run.start + index / group) * heads.queries + head * group + index % group;
                         // SAFETY: this head's queries in these rows are this task's.
                         unsafe { request.finish(simd, query, states, output) };
                     }

@@ -78,7 +78,14 @@ impl Cache {
                 KvType::Q8 => heads.size + size_of::<f32>(),
             };
         let sheets = arena.touched(&[heads.kv, pages, 2, side])?;
-        Ok(Self { kv, size: heads.size, pages, side, sheets, sums: arena.touched(&[heads.kv, pages, PAGE_TOKENS])? })
+        Ok(Self {
+            kv,
+            size: heads.size,
+            pages,
+            side,
+            sheets,
+            sums: arena.touched(&[heads.kv, pages, PAGE_TOKENS])?,
+        })
     }
 
     /// Where in `sums` a sheet's tokens start.
@@ -113,7 +120,8 @@ impl Cache {
         let (sides, mut scales, mut sum) = (self.sides(head, page), [1.0; 2], 0u32);
         for ((side, values), scale) in sides.iter().zip(entry).zip(&mut scales).filter(|_| E::SCALED) {
             // As bits, infinity and NaN are the largest, so they reach the scale.
-            let peak = values.iter().map(|value| value.abs().to_bits()).fold(f32::MIN_POSITIVE.to_bits(), u32::max);
+            let peak =
+                values.iter().map(|value| value.abs().to_bits()).fold(f32::MIN_POSITIVE.to_bits(), u32::max);
             *scale = f32::from_bits(peak) / 127.0;
             sum = sum.wrapping_add(put(side.end - 4 * (PAGE_TOKENS - token), &scale.to_le_bytes()));
         }
@@ -163,7 +171,8 @@ impl<E: Element> Sheet<'_, E> {
         let keys: &[Line] = bytemuck::cast_slice(self.keys.as_flattened());
         for lines in keys.as_chunks::<2>().0 {
             for line in 0..2 {
-                sums[line] = sums[line] + (simd.words(&lines[line]) & simd.words(&mask[line % size_of::<E>()]));
+                sums[line] =
+                    sums[line] + (simd.words(&lines[line]) & simd.words(&mask[line % size_of::<E>()]));
             }
         }
         let values = checksum(self.values[..self.values.len() / PAGE_TOKENS * tokens].as_flattened());

@@ -128,7 +128,12 @@ impl Rows<'_> {
 
     /// Products take `TILE` rows at a time. Those of a ragged chunk run on into rows whose results are not used.
     #[inline(always)]
-    fn chunk<S: Simd, const TILE: usize>(&mut self, simd: S, matrix: &mut [Strip; STRIPS], rows: Range<usize>) {
+    fn chunk<S: Simd, const TILE: usize>(
+        &mut self,
+        simd: S,
+        matrix: &mut [Strip; STRIPS],
+        rows: Range<usize>,
+    ) {
         let (count, factors) = (rows.len(), &self.factors[rows.clone()]);
         let mut transposed = Aligned([[0.0; CHUNK]; SIZE]);
         for (row, key) in self.keys[rows.clone()].iter().enumerate() {

@@ -58,7 +58,8 @@ impl Pass<'_> {
         let Experts { routing, logits, .. } = &mut self.scratch.experts;
         routing.choose(self.pool, mixture, &logits[..rows * router.outputs], router.outputs);
         let logits = |tap: &Tap| logits[tap.row * router.outputs..][..router.outputs].to_vec();
-        let mut traces: Vec<_> = taps.iter().map(|tap| Trace { logits: logits(tap), hidden: Vec::new() }).collect();
+        let mut traces: Vec<_> =
+            taps.iter().map(|tap| Trace { logits: logits(tap), hidden: Vec::new() }).collect();
         for set in &mixture.sets {
             let (places, ends) = self.scratch.experts.routing.sort(mixture, set, rows);
             let (gate_up, down) = (&matrices[set.gate_up.0], &matrices[set.down.0]);

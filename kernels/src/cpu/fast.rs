@@ -106,7 +106,8 @@ impl Pass<'_> {
         self.pool.run(tokens.len(), &|tasks, _| {
             for index in tasks {
                 // SAFETY: the row is this task's.
-                let values = unsafe { self.scratch.buffers[output.0].part(index * table.columns, table.columns) };
+                let values =
+                    unsafe { self.scratch.buffers[output.0].part(index * table.columns, table.columns) };
                 if !on_tier!(self.tier, |simd| read_row(simd, table, tokens[index], values)) {
                     intact.store(false, Relaxed);
                 }
@@ -117,12 +118,20 @@ impl Pass<'_> {
     }
 
     /// Stages every row of `source` for a matrix, or only those that are `drawn` from, as for decode.
-    pub fn stage(&mut self, source: impl Fn(&Scratch) -> &Region<f32>, norm: Option<Norm>, matrix: Matrix, drawn: bool) {
+    pub fn stage(
+        &mut self,
+        source: impl Fn(&Scratch) -> &Region<f32>,
+        norm: Option<Norm>,
+        matrix: Matrix,
+        drawn: bool,
+    ) {
         let (source, matrix, draws) = (source(self.scratch), &self.weights.matrices[matrix.0], self.draws);
         let input = Input {
             rows: if drawn { draws.len() } else { self.rows.len() },
             columns: matrix.columns,
-            row: &|index| &source[if drawn { draws[index].row } else { index } * matrix.columns..][..matrix.columns],
+            row: &|index| {
+                &source[if drawn { draws[index].row } else { index } * matrix.columns..][..matrix.columns]
+            },
             places: None,
             norm: norm.map(|norm| self.verdict.scaling(norm)),
             formats: &matrix.formats,
@@ -141,7 +150,8 @@ impl Pass<'_> {
         first_row: usize,
     ) {
         let (matrix, output) = (&self.weights.matrices[matrix.0], output(self.scratch));
-        let intact = on_tier!(self.tier, |simd| self.linear.run(simd, self.pool, matrix, finish, output, first_row));
+        let intact =
+            on_tier!(self.tier, |simd| self.linear.run(simd, self.pool, matrix, finish, output, first_row));
         self.verdict.matrix(intact, matrix);
     }
 }

@@ -50,7 +50,12 @@ pub struct History<'a> {
 
 /// Fills each query's state. Says whether all that it read matched its checksums.
 #[inline(always)]
-pub fn attend<S: Simd, E: Element>(simd: S, queries: &Queries, history: &History, states: &mut [f32]) -> bool {
+pub fn attend<S: Simd, E: Element>(
+    simd: S,
+    queries: &Queries,
+    history: &History,
+    states: &mut [f32],
+) -> bool {
     let (count, len) = (queries.values.len() / queries.size, state_len(queries.size));
     for state in states.chunks_exact_mut(len).take(count) {
         state.fill(0.0);
@@ -59,8 +64,9 @@ pub fn attend<S: Simd, E: Element>(simd: S, queries: &Queries, history: &History
     let mut intact = true;
     for page in history.pages.clone() {
         let sheet = history.cache.sheet::<E>(history.head, history.table[page]);
-        let next =
-            history.cache.sheet::<E>(history.head, *history.table.get(page + 1).unwrap_or(&history.table[page]));
+        let next = history
+            .cache
+            .sheet::<E>(history.head, *history.table.get(page + 1).unwrap_or(&history.table[page]));
         let mut first = (page * PAGE_TOKENS).saturating_sub(queries.first_position) * queries.group;
         while first < count {
             let tile = Tile { queries, first, page, sheet, next };
@@ -122,12 +128,15 @@ impl<E: Element> Tile<'_, E> {
         let (size, len) = (self.queries.size, state_len(self.queries.size));
         let mut scores = Scores([[[0.0; LANES]; PAGE_VECTORS]; ROWS]);
         let left = Left { values: self.queries.values, stride: size }.skip(self.first);
-        let keys = Right { elements: self.sheet.keys, next: self.next.keys, width: PAGE_VECTORS, steps: size };
+        let keys =
+            Right { elements: self.sheet.keys, next: self.next.keys, width: PAGE_VECTORS, steps: size };
         keys.multiply::<S, ROWS>(
             simd,
             left,
             #[inline(always)]
-            |row, column, vector| scores.0[row][column] = simd.float_lanes(self.scaled(simd, 0, column, vector)),
+            |row, column, vector| {
+                scores.0[row][column] = simd.float_lanes(self.scaled(simd, 0, column, vector))
+            },
         );
 
         let mut decays = [simd.splat(0.0); ROWS];
@@ -156,7 +165,8 @@ impl<E: Element> Tile<'_, E> {
         // Tokens that no query sees are left out: they may hold anything, and zero times NaN is NaN.
         let steps = self.queries.visible(self.first + ROWS - 1, self.page);
         let left = Left { values: scores.0.as_flattened().as_flattened(), stride: PAGE_TOKENS };
-        let values = Right { elements: self.sheet.values, next: self.next.values, width: size / LANES, steps };
+        let values =
+            Right { elements: self.sheet.values, next: self.next.values, width: size / LANES, steps };
         let states = states.as_chunks_mut().0;
         values.multiply::<S, ROWS>(
             simd,

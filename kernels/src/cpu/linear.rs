@@ -6,13 +6,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::Weights;
 use super::activations::{Activations, Input};
 use super::memory::{Arena, Region};
 use super::multiply::{Sums, multiply};
 use super::panels::{Panel, Panels};
 use super::pool::Pool;
 use super::simd::{LANES, Simd, Tier, enter, on_tier};
-use super::Weights;
 use crate::{Matrix, Mixture, Op, Program, Result};
 
 /// What becomes of the products.
@@ -49,7 +49,13 @@ pub fn products(op: &Op) -> Vec<(Matrix, usize)> {
 }
 
 impl Linear {
-    pub fn new(arena: &mut Arena, program: &Program, weights: &Weights, rows: usize, threads: usize) -> Result<Self> {
+    pub fn new(
+        arena: &mut Arena,
+        program: &Program,
+        weights: &Weights,
+        rows: usize,
+        threads: usize,
+    ) -> Result<Self> {
         let uses: Vec<_> = (program.ops.iter().flat_map(products))
             .map(|(matrix, times)| (&weights.matrices[matrix.0], rows.saturating_mul(times)))
             .collect();

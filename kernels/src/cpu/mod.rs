@@ -39,8 +39,8 @@ use tandem_step::{Limits, Phase};
 use self::linear::Linear;
 use self::memory::{Arena, Region};
 use self::panels::Panels;
-use self::scratch::Scratch;
 use self::pool::Pool;
+use self::scratch::Scratch;
 use self::simd::{Tier, on_tier};
 use crate::checksum::checksum;
 use crate::{Backend, Batch, Error, Matrix, Op, Output, Parts, Peers, Program, Result, Tap, Vector};
@@ -123,7 +123,8 @@ impl Backend for Cpu {
         let (arena, threads) = (&mut self.arena, self.pool.threads());
         let scratch = Scratch::new(&program, limits, &self.weights, arena, threads)?;
         let linear = Linear::new(arena, &program, &self.weights, limits.rows, threads)?;
-        self.prepared = Some(Prepared { program, scratch, linear, plain: HashSet::new(), replaced: HashMap::new() });
+        self.prepared =
+            Some(Prepared { program, scratch, linear, plain: HashSet::new(), replaced: HashMap::new() });
         Ok(())
     }
 

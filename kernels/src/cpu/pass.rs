@@ -42,7 +42,8 @@ impl Prepared {
         taps: &[Tap],
     ) -> Result<Output> {
         let Self { program, scratch, linear, plain, replaced } = self;
-        let (rows, draws, phase): (Vec<_>, Vec<_>, _) = (batch.rows().collect(), batch.draws().collect(), batch.phase());
+        let (rows, draws, phase): (Vec<_>, Vec<_>, _) =
+            (batch.rows().collect(), batch.draws().collect(), batch.phase());
         if let Some(buffer) = program.input {
             scratch.buffers[buffer.0][..input.len()].copy_from_slice(input);
         }
@@ -56,9 +57,22 @@ impl Prepared {
         }
         scratch.attention.begin(pool, &program.rope, &rows);
         scratch.recurrence.begin(batch);
-        let verdict = Verdict { tier, weights, checked: program.checked, writer: "input", faults: Vec::new() };
-        let mut pass =
-            Pass { tier, pool, weights, program, scratch, linear, phase, rows: &rows, draws: &draws, verdict, cache: 0, state: 0 };
+        let verdict =
+            Verdict { tier, weights, checked: program.checked, writer: "input", faults: Vec::new() };
+        let mut pass = Pass {
+            tier,
+            pool,
+            weights,
+            program,
+            scratch,
+            linear,
+            phase,
+            rows: &rows,
+            draws: &draws,
+            verdict,
+            cache: 0,
+            state: 0,
+        };
         let (mut output, mut taps) = (Output::default(), taps);
         for (index, op) in program.ops.iter().enumerate() {
             let own;
@@ -132,7 +146,8 @@ impl Pass<'_> {
             logits = &self.scratch.gathered[..draws.len() * shares.iter().sum::<usize>()];
         }
         let vocab = logits.len() / draws.len();
-        let results = self.pool.map(draws.len(), |index| draws[index].sample(&logits[index * vocab..][..vocab]));
+        let results =
+            self.pool.map(draws.len(), |index| draws[index].sample(&logits[index * vocab..][..vocab]));
         self.verdict.writer = "output";
         for (draw, result) in draws.iter().zip(results) {
             self.verdict.finite(result.is_some());

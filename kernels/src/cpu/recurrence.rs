@@ -191,8 +191,8 @@ impl Recurrence {
     ) -> bool {
         let (heads, rows, first) = (state.heads, run.rows.len(), self.first(head, run));
         let [gates, alphas, betas, _] = Recur::columns(heads);
-        let [queries, keys] = [0, heads.key_heads]
-            .map(|kind| &self.keys[self.first(kind + heads.key_head(head), run)..]);
+        let [queries, keys] =
+            [0, heads.key_heads].map(|kind| &self.keys[self.first(kind + heads.key_head(head), run)..]);
         // SAFETY: this head of this sequence is this task's.
         let (values, factors) = unsafe { (self.values.part(first, rows), self.factors.part(first, rows)) };
         for (row, factors) in run.rows.clone().zip(factors.iter_mut()) {

@@ -115,9 +115,7 @@ impl Routing {
                     for set @ ExpertSet { choices, .. } in &mixture.sets {
                         let first = rows * choices.start;
                         let weights = &self.weights[row * mixture.choices()..][choices.clone()];
-                        for (&weight, &place) in
-                            weights.iter().zip(self.places(set, rows, row))
-                        {
+                        for (&weight, &place) in weights.iter().zip(self.places(set, rows, row)) {
                             let result = results[(first + place as usize) * width..].as_chunks().0;
                             for (sum, result) in sums.iter_mut().zip(result) {
                                 let weighted =

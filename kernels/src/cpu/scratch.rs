@@ -62,7 +62,10 @@ impl Scratch {
                 .map(|heads| State::new(arena, heads, limits.slots.saturating_add(limits.snapshots)))
                 .collect::<Result<_>>()?,
             attention: Attention::new(arena, program, limits.rows, threads)?,
-            caches: program.attends().map(|attend| Cache::new(arena, attend, limits.pages)).collect::<Result<_>>()?,
+            caches: program
+                .attends()
+                .map(|attend| Cache::new(arena, attend, limits.pages))
+                .collect::<Result<_>>()?,
         })
     }
 }

@@ -53,7 +53,8 @@ impl<T: bytemuck::Pod> Kept<T> {
     }
 
     fn intact(&self, slot: usize) -> bool {
-        (slot * self.heads..(slot + 1) * self.heads).all(|index| checksum(&self.values[index..=index]) == self.sums[index])
+        (slot * self.heads..(slot + 1) * self.heads)
+            .all(|index| checksum(&self.values[index..=index]) == self.sums[index])
     }
 
     /// Zeros it first if `fresh`.

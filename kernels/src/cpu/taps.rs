@@ -21,10 +21,14 @@ impl Pass<'_> {
     /// What the operation overwrites of a tap's recording.
     fn overwritten(&self, op: &Op, tap: &Tap) -> Vec<f32> {
         match *op {
-            Op::Accumulate { residual, .. } | Op::Mixture(Mixture { residual, .. }) => self.row(residual, tap.row).to_vec(),
-            Op::Recur(_) => {
-                read_state(&self.scratch.states[self.state], self.rows[tap.row].sequence.slot as usize, tap.head)
+            Op::Accumulate { residual, .. } | Op::Mixture(Mixture { residual, .. }) => {
+                self.row(residual, tap.row).to_vec()
             }
+            Op::Recur(_) => read_state(
+                &self.scratch.states[self.state],
+                self.rows[tap.row].sequence.slot as usize,
+                tap.head,
+            ),
             _ => Vec::new(),
         }
     }
@@ -33,7 +37,13 @@ impl Pass<'_> {
         taps.iter().map(|tap| self.overwritten(op, tap)).collect()
     }
 
-    pub fn record(&mut self, op: &Op, taps: &[Tap], before: Vec<Vec<f32>>, traces: Vec<Trace>) -> Vec<Recording> {
+    pub fn record(
+        &mut self,
+        op: &Op,
+        taps: &[Tap],
+        before: Vec<Vec<f32>>,
+        traces: Vec<Trace>,
+    ) -> Vec<Recording> {
         let weights = self.weights;
         let values = |vector: Vector| &*weights.vectors[vector.0].values;
         let (mut plain, mut traces) = (Vec::new().into_iter(), traces.into_iter());
@@ -45,17 +55,23 @@ impl Pass<'_> {
         }
         let record = |(tap @ &Tap { row, head, .. }, before): (&Tap, Vec<f32>)| {
             let both = [before, self.overwritten(op, tap)];
-            let product = |input, output: &[f32]| Recording::Product { input: self.row(input, row).to_vec(), output: output.to_vec() };
+            let product = |input, output: &[f32]| Recording::Product {
+                input: self.row(input, row).to_vec(),
+                output: output.to_vec(),
+            };
             match *op {
                 Op::Embed { output, .. } => Recording::Embed { output: self.row(output, row).to_vec() },
                 Op::Project { input, output, .. } => product(input, self.row(output, row)),
                 Op::Gate { input, output, .. } => product(input, self.operand(output, row)),
                 Op::Sample { input, matrix, .. } => {
-                    let draw = self.draws.iter().position(|draw| draw.row == row).expect("the tapped row draws");
+                    let draw =
+                        self.draws.iter().position(|draw| draw.row == row).expect("the tapped row draws");
                     let vocab = self.weights.matrices[matrix.0].outputs;
                     product(input, &self.scratch.logits[draw * vocab..][..vocab])
                 }
-                Op::Accumulate { input, .. } => Recording::Accumulate { input: self.operand(input, row).to_vec(), residual: both },
+                Op::Accumulate { input, .. } => {
+                    Recording::Accumulate { input: self.operand(input, row).to_vec(), residual: both }
+                }
                 Op::Mixture(_) => {
                     let Trace { logits, hidden } = traces.next().expect("a mixture traces each tap");
                     Recording::Mixture { residual: both, logits, hidden }
@@ -75,10 +91,14 @@ impl Pass<'_> {
                     let [convolution, rate, bias, norm] = [convolution, rate, bias, norm.weight].map(values);
                     let recurrence = Recurrence { recur, convolution, rate, bias, norm };
                     let mut runs = self.scratch.recurrence.runs.iter();
-                    let rows = runs.find(|run| run.rows.contains(&row)).expect("the batch has the row").rows.clone();
+                    let rows =
+                        runs.find(|run| run.rows.contains(&row)).expect("the batch has the row").rows.clone();
                     let output = |row| &self.operand(recur.output, row)[head * norm.len()..][..norm.len()];
                     Recording::Recur {
-                        inputs: rows.clone().flat_map(|row| recurrence.inputs(self.row(recur.input, row), head)).collect(),
+                        inputs: rows
+                            .clone()
+                            .flat_map(|row| recurrence.inputs(self.row(recur.input, row), head))
+                            .collect(),
                         state: both,
                         output: rows.flat_map(output).copied().collect(),
                     }

@@ -39,7 +39,8 @@ impl<'a> Verdict<'a> {
 
     /// Looks at rows that no norm is about to read.
     pub fn look_at(&mut self, rows: &[f32]) {
-        let finite = on_tier!(self.tier, |simd| enter!(simd, rows.iter().fold(true, |all, x| all & x.is_finite())));
+        let finite =
+            on_tier!(self.tier, |simd| enter!(simd, rows.iter().fold(true, |all, x| all & x.is_finite())));
         self.finite(finite);
     }
 

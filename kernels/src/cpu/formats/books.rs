@@ -108,7 +108,8 @@ fn each_field<B: Book>(mut visit: impl FnMut(usize, usize, usize)) {
 /// Sets up to eight bits of `target`, which are zero, from `source`. Both have a byte to spare.
 #[inline(always)]
 fn copy_bits(source: &[u8], from: usize, target: &mut [u8], to: usize, count: usize) {
-    let bits = u16::from_le_bytes([source[from / 8], source[from / 8 + 1]]) >> (from % 8) & ((1 << count) - 1);
+    let bits =
+        u16::from_le_bytes([source[from / 8], source[from / 8 + 1]]) >> (from % 8) & ((1 << count) - 1);
     let [low, high] = (bits << (to % 8)).to_le_bytes();
     target[to / 8] |= low;
     target[to / 8 + 1] |= high;

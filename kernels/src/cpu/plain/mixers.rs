@@ -25,12 +25,13 @@ struct Place {
 fn places(cache: &Cache, head: usize, pages: &[u32], position: usize) -> ([Place; 2], usize) {
     let (page, token) = (pages[position / PAGE_TOKENS], position % PAGE_TOKENS);
     let ([keys, values], width) = (cache.sides(head, page), if cache.kv == KvType::Q8 { 1 } else { 2 });
-    let places = [(keys, token, PAGE_TOKENS), (values, token * cache.size, 1)].map(|(side, first, stride)| Place {
-        first: side.start + first * width,
-        stride: stride * width,
-        width,
-        scale: (cache.kv == KvType::Q8).then_some(side.start + PAGE_TOKENS * cache.size + 4 * token),
-    });
+    let places =
+        [(keys, token, PAGE_TOKENS), (values, token * cache.size, 1)].map(|(side, first, stride)| Place {
+            first: side.start + first * width,
+            stride: stride * width,
+            width,
+            scale: (cache.kv == KvType::Q8).then_some(side.start + PAGE_TOKENS * cache.size + 4 * token),
+        });
     (places, cache.first_token(head, page) + token)
 }
 
@@ -90,7 +91,8 @@ fn in_strips(index: usize) -> usize {
 /// A value head's state, as in [`crate::Recording::Recur`].
 pub fn read_state(state: &State, slot: usize, head: usize) -> Vec<f32> {
     let histories = channels(state.heads, head).map(|channel| state.histories.get(slot, channel));
-    let history = (0..Delta::TAPS - 1).flat_map(|age| histories.map(|history| history[age].as_flattened())).flatten();
+    let history =
+        (0..Delta::TAPS - 1).flat_map(|age| histories.map(|history| history[age].as_flattened())).flatten();
     let matrix: &[f32] = bytemuck::cast_slice(state.matrices.get(slot, head));
     history.copied().chain((0..SIZE * SIZE).map(|index| matrix[in_strips(index)])).collect()
 }
@@ -125,14 +127,16 @@ impl Pass<'_> {
 
     pub(super) fn plain_attention(&mut self, attend: &Attend) {
         let norms = attend.norms.map(|norms| norms.map(|norm| self.verdict.vector(norm.weight)));
-        let (attention, rows, heads) = (Attention { attend, rope: &self.program.rope, norms }, self.rows, attend.heads);
+        let (attention, rows, heads) =
+            (Attention { attend, rope: &self.program.rope, norms }, self.rows, attend.heads);
         for (index, row) in rows.iter().enumerate() {
             for head in 0..heads.kv {
                 let entry = attention.entry(self.row(attend.qkv, index), head, row.position);
                 write_entry(&mut self.scratch.caches[self.cache], head, row.pages, row.position, &entry);
             }
         }
-        let all: Vec<_> = (0..rows.len()).flat_map(|row| (0..heads.queries).map(move |head| (row, head))).collect();
+        let all: Vec<_> =
+            (0..rows.len()).flat_map(|row| (0..heads.queries).map(move |head| (row, head))).collect();
         let mut results = self.attend_plainly(&attention, &all);
         for (&(row, head), result) in all.iter().zip(&mut results) {
             attention.gate(self.row(attend.qkv, row), head, result);
@@ -142,24 +146,33 @@ impl Pass<'_> {
         let (cache, runs) = (&self.scratch.caches[self.cache], &self.scratch.recurrence.runs);
         let intact = self.pool.map(runs.len() * heads.kv, |task| {
             let last = rows[runs[task / heads.kv].rows.end - 1];
-            let mut tokens = (0..=last.position).map(|position| places(cache, task % heads.kv, last.pages, position));
+            let mut tokens =
+                (0..=last.position).map(|position| places(cache, task % heads.kv, last.pages, position));
             tokens.all(|(places, sum)| share(cache, &places) == cache.sums[sum])
         });
         self.verdict.require(!intact.contains(&false), Fault::Cache, &attend.name);
     }
 
     pub(super) fn plain_recurrence(&mut self, recur: &Recur) {
-        let [convolution, rate, bias, norm] =
-            [recur.convolution, recur.rate, recur.bias, recur.norm.weight].map(|vector| self.verdict.vector(vector));
-        let (recurrence, heads) = (Recurrence { recur, convolution, rate, bias, norm }, recur.heads.value_heads);
+        let [convolution, rate, bias, norm] = [recur.convolution, recur.rate, recur.bias, recur.norm.weight]
+            .map(|vector| self.verdict.vector(vector));
+        let (recurrence, heads) =
+            (Recurrence { recur, convolution, rate, bias, norm }, recur.heads.value_heads);
         let (state, input) = (&mut self.scratch.states[self.state], &self.scratch.buffers[recur.input.0]);
         for run in &self.scratch.recurrence.runs {
             self.verdict.require(run.start == 0 || state.intact(run.slot), Fault::State, &recur.name);
             let results = self.pool.map(heads, |head| {
-                let mut values = if run.start == 0 { vec![0.0; Recurrence::STATE] } else { read_state(state, run.slot, head) };
-                let rows = input.chunks(Recur::columns(recur.heads)[3]).skip(run.rows.start).take(run.rows.len());
+                let mut values = if run.start == 0 {
+                    vec![0.0; Recurrence::STATE]
+                } else {
+                    read_state(state, run.slot, head)
+                };
+                let rows =
+                    input.chunks(Recur::columns(recur.heads)[3]).skip(run.rows.start).take(run.rows.len());
                 let (mut inputs, mut outputs) = (rows.map(|row| recurrence.inputs(row, head)), Vec::new());
-                outputs.extend(inputs.by_ref().take(run.sure).map(|inputs| recurrence.step(head, &inputs, &mut values)));
+                outputs.extend(
+                    inputs.by_ref().take(run.sure).map(|inputs| recurrence.step(head, &inputs, &mut values)),
+                );
                 let kept = values.clone();
                 outputs.extend(inputs.map(|inputs| recurrence.step(head, &inputs, &mut values)));
                 (outputs, kept)
@@ -167,7 +180,8 @@ impl Pass<'_> {
             for (head, (outputs, kept)) in results.iter().enumerate() {
                 write_state(state, run.slot, head, kept);
                 for (row, output) in run.rows.clone().zip(outputs) {
-                    self.scratch.operands[recur.output.0][(row * heads + head) * SIZE..][..SIZE].copy_from_slice(output);
+                    self.scratch.operands[recur.output.0][(row * heads + head) * SIZE..][..SIZE]
+                        .copy_from_slice(output);
                 }
             }
         }

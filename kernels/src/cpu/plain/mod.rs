@@ -85,7 +85,9 @@ impl Pass<'_> {
             traces.push(Trace { logits, hidden: vec![Vec::new(); mixture.choices()] });
         }
         for set in &mixture.sets {
-            for (index, choosers) in choosers[set.experts.clone()].iter().enumerate().filter(|set| !set.1.is_empty()) {
+            for (index, choosers) in
+                choosers[set.experts.clone()].iter().enumerate().filter(|set| !set.1.is_empty())
+            {
                 let inputs: Rows = choosers.iter().map(|chooser| normed[chooser.0].clone()).collect();
                 let hidden = self.product(set.gate_up, index, &inputs);
                 let results = self.product(set.down, index, &hidden);

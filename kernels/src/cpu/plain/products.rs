@@ -20,7 +20,12 @@ fn unpack<L: Layout>(panel: &[Line], rows: usize) -> Vec<u8> {
             let (before, rest) = block.split_at_mut(L::SHORTS.start);
             let (halves, after) = rest.split_at_mut(L::SHORTS.len());
             let shorts = bytemuck::cast_slice::<_, [u16; PANEL_ROWS]>(shorts).iter();
-            halves.as_chunks_mut().0.iter_mut().zip(shorts).for_each(|(bytes, line)| *bytes = line[row].to_le_bytes());
+            halves
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(shorts)
+                .for_each(|(bytes, line)| *bytes = line[row].to_le_bytes());
             let words = bytemuck::cast_slice::<_, [u32; PANEL_ROWS]>(words).iter();
             let places = before.as_chunks_mut().0.iter_mut().chain(after.as_chunks_mut().0);
             places.zip(words).for_each(|(bytes, lines)| *bytes = lines[row].to_le_bytes());
@@ -63,7 +68,10 @@ impl Pass<'_> {
         let join = |row: usize| {
             let part = |index: usize| &parts[index].0[row][..];
             if matrix.gated {
-                (0..panels).step_by(2).flat_map(|gate| swiglu(&[part(gate), part(gate + 1)].concat())).collect()
+                (0..panels)
+                    .step_by(2)
+                    .flat_map(|gate| swiglu(&[part(gate), part(gate + 1)].concat()))
+                    .collect()
             } else {
                 (0..panels).flat_map(part).copied().collect()
             }

@@ -39,7 +39,13 @@ fn subject(restrict: fn(Target) -> Option<Target>) -> Result<Subject, String> {
         cuda.gpu.target = target;
         Box::new(cuda)
     };
-    Ok(Subject { open: Box::new(open), float_tolerance: TOLERANCE, quantized_tolerance: TOLERANCE, depth: 262_144, pages: 327_680 })
+    Ok(Subject {
+        open: Box::new(open),
+        float_tolerance: TOLERANCE,
+        quantized_tolerance: TOLERANCE,
+        depth: 262_144,
+        pages: 327_680,
+    })
 }
 
 suite!(hopper, subject(|own| own.hopper.then_some(own)));
