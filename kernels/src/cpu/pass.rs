@@ -87,14 +87,14 @@ impl Prepared {
                 _ => pass.fast(replaced.get(&(index, phase)).unwrap_or(op), own),
             };
             output.recordings.extend(pass.record(op, own, before, traces));
-            pass.verdict.writer = op.site(|matrix| &weights.matrices[matrix.0].name);
             match op {
                 Op::Attend(_) => pass.cache += 1,
                 Op::Recur(_) => pass.state += 1,
                 Op::Sample { matrix, .. } if !draws.is_empty() => {
                     pass.draw(&mut peers, weights.matrices[matrix.0].outputs, &mut output)?;
                 }
-                _ => (),
+                Op::Sample { .. } => (),
+                _ => pass.verdict.writer = op.site(|matrix| &weights.matrices[matrix.0].name),
             }
         }
         if let Some(buffer) = program.output {
