@@ -14,6 +14,12 @@ pub trait Peers: Send {
     fn exchange(&mut self, own: &[u32], each: &mut dyn FnMut(usize, &[u32])) -> Result<()>;
 }
 
+/// Every rank's words. Each backend's `prepare` starts with one such exchange, in which it may say what it is.
+pub(crate) fn hear(peers: &mut dyn Peers, own: &[u32]) -> Result<Vec<Vec<u32>>> {
+    let mut all = Vec::new();
+    peers.exchange(own, &mut |_, words| all.push(words.to_vec())).map(|()| all)
+}
+
 /// [`Peers::exchange`] for rank `r`'s `lengths(r)` values.
 fn exchange(
     peers: &mut dyn Peers,

@@ -275,6 +275,17 @@ impl Program {
         self.ops.iter().filter_map(|op| if let Op::Attend(attend) = op { Some(attend) } else { None })
     }
 
+    /// Who is to blame if the residual is not finite: before each operation, and after the last.
+    pub(crate) fn suspects<'a>(&'a self, name: impl Fn(Matrix) -> &'a str) -> Vec<String> {
+        let mut suspects = vec!["input".to_owned()];
+        for (index, op) in self.ops.iter().enumerate() {
+            let adds =
+                matches!(op, Op::Embed { .. } | Op::Accumulate { .. } | Op::Mixture(_) | Op::Sum { .. });
+            suspects.push(if adds { op.site(&name).into() } else { suspects[index].clone() });
+        }
+        suspects
+    }
+
     /// Refuses submitted rows that do not fill the input buffer exactly.
     pub(crate) fn check_input(&self, rows: usize, input: &[f32]) -> crate::Result<()> {
         let wanted = self.input.map_or(0, |buffer| rows * self.buffers[buffer.0]);

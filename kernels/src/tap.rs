@@ -1,5 +1,9 @@
 //! What an audit asks a backend to record of one operation, as it runs on a live batch.
 
+use tandem_model::Delta;
+
+use crate::Op;
+
 /// Recording changes no bit of the batch's results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tap {
@@ -56,4 +60,39 @@ pub enum Recording {
         /// The head's, for each row.
         output: Vec<f32>,
     },
+}
+
+/// From the runs of values that a device has copied out for a tap. They are in the order of the recording's fields, but:
+/// `entry` and `plain` are one run; and DeltaNet's are its two states, each with the
+/// matrix before the history, its output, and then each of its six inputs for all rows.
+pub(crate) fn assemble<'a>(op: &Op, mut pieces: impl Iterator<Item = &'a [f32]>) -> Recording {
+    let mut next = || pieces.next().unwrap_or_default().to_vec();
+    match op {
+        Op::Embed { .. } | Op::Sum { .. } => Recording::Embed { output: next() },
+        Op::Project { .. } | Op::Gate { .. } | Op::Sample { .. } => {
+            Recording::Product { input: next(), output: next() }
+        }
+        Op::Accumulate { .. } => Recording::Accumulate { input: next(), residual: [next(), next()] },
+        Op::Mixture(_) => Recording::Mixture {
+            residual: [next(), next()],
+            logits: next(),
+            hidden: pieces.map(<[f32]>::to_vec).collect(),
+        },
+        Op::Attend(attend) => {
+            let (qkv, mut entry) = (next(), next());
+            Recording::Attend { qkv, plain: entry.split_off(2 * attend.heads.size), entry, output: next() }
+        }
+        Op::Recur(_) => {
+            let (mut state, output) = ([next(), next()], next());
+            state.iter_mut().for_each(|state| state.rotate_left(Delta::HEAD_DIM * Delta::HEAD_DIM));
+            let (parts, rows): (Vec<_>, _) = (pieces.collect(), output.len() / Delta::HEAD_DIM);
+            let mut inputs = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
+            for row in 0..rows {
+                parts.iter().for_each(|part| {
+                    inputs.extend_from_slice(&part[row * part.len() / rows..][..part.len() / rows])
+                });
+            }
+            Recording::Recur { inputs, state, output }
+        }
+    }
 }

@@ -133,12 +133,15 @@ pub enum Allowed {
 
 impl Allowed {
     pub fn contains(&self, token: u32) -> bool {
+        self.word(token as usize / 32) >> (token % 32) & 1 == 1
+    }
+
+    /// One word of the mask that it amounts to.
+    fn word(&self, index: usize) -> u32 {
         match self {
-            Self::All => true,
-            Self::Only(only) => token == *only,
-            Self::Mask(words) => {
-                words.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
-            }
+            Self::All => u32::MAX,
+            Self::Only(token) => u32::from(*token as usize / 32 == index) << (token % 32),
+            Self::Mask(words) => words.get(index).copied().unwrap_or(0),
         }
     }
 }
@@ -150,13 +153,21 @@ impl Steering {
 
     pub fn fits(&self, vocab: usize) -> bool {
         let biases = self.biases.iter().all(|&(token, bias)| (token as usize) < vocab && bias.abs() <= 1e9);
-        biases && (0..vocab as u32).any(|token| self.allowed.contains(token))
+        let first = |index| {
+            Some(self.allowed.word(index))
+                .filter(|&word| word != 0)
+                .map(|word| 32 * index + word.trailing_zeros() as usize)
+        };
+        biases && (0..vocab.div_ceil(32)).find_map(first).is_some_and(|token| token < vocab)
     }
 
     /// Writes what is added to each logit, which for a token that is not allowed is minus infinity.
     pub fn offsets(&self, offsets: &mut [f32]) {
-        for (token, offset) in (0..).zip(&mut *offsets) {
-            *offset = if self.allowed.contains(token) { 0.0 } else { f32::NEG_INFINITY };
+        for (index, offsets) in offsets.chunks_mut(32).enumerate() {
+            let word = self.allowed.word(index);
+            for (bit, offset) in offsets.iter_mut().enumerate() {
+                *offset = if word >> bit & 1 == 1 { 0.0 } else { f32::NEG_INFINITY };
+            }
         }
         self.biases.iter().for_each(|&(token, bias)| offsets[token as usize] += bias);
     }

@@ -8,15 +8,15 @@ use super::driver::Address;
 use crate::Batch;
 
 arguments! {
-    Sequence { first_row: u32, rows: u32, start: u32, slot: u32, pages: u32 }
-    Draw { noise_key: u64, slot: u32, temperature: f32, top_k: u32, top_p: f32, min_p: f32, logprobs: i32 }
+    Sequence { first_row: u32, rows: u32, start: u32, slot: u32, pages: u32, guesses: u32 }
+    Draw { noise_key: u64, offsets: Address, slot: i32, temperature: f32, top_k: u32, top_p: f32, min_p: f32, logprobs: i32 }
     Drawn {
-        token: u32, finite: u32, logits_sum: u32, logprob: f32, top_tokens: [u32; MAX_TOP_LOGPROBS],
-        top_logprobs: [f32; MAX_TOP_LOGPROBS]
+        token: u32, finite: u32, logits_sum: u32, logprob: f32, most: f32, log_total: f32,
+        top_tokens: [u32; MAX_TOP_LOGPROBS], top_logprobs: [f32; MAX_TOP_LOGPROBS]
     }
     Step {
-        results: Address, rows: u32, sequence_count: u32, draw_count: u32, unused: u32, drawn_rows: [u32; DECODE_ROWS],
-        draws: [Draw; DECODE_ROWS], sequences: [Sequence; DECODE_ROWS]
+        results: Address, rows: u32, sequence_count: u32, draw_count: u32, exchanges: u32,
+        drawn_rows: [u32; DECODE_ROWS], draws: [Draw; DECODE_ROWS], sequences: [Sequence; DECODE_ROWS]
     }
 }
 
@@ -28,9 +28,14 @@ pub(super) fn most_words(limits: Limits) -> usize {
     HEAD_WORDS + 2 * limits.rows + DECODE_ROWS * limits.pages
 }
 
-/// Returns how many of `words` it filled.
-pub(super) fn encode(batch: &Batch, results: Address, words: &mut [u32]) -> usize {
-    let mut step = Step { results, rows: batch.row_count() as u32, ..Step::default() };
+/// Completes `step` from the batch, and returns how many of `words` it filled. `offsets` locates a draw's steering.
+pub(super) fn encode(
+    batch: &Batch,
+    mut step: Step,
+    offsets: impl Fn(usize) -> Address,
+    words: &mut [u32],
+) -> usize {
+    step.rows = batch.row_count() as u32;
     let (head, tail) = words.split_at_mut(HEAD_WORDS);
     let mut end = 2 * batch.row_count();
     for (index, (first_row, sequence, pages)) in batch.sequences().enumerate() {
@@ -39,16 +44,21 @@ pub(super) fn encode(batch: &Batch, results: Address, words: &mut [u32]) -> usiz
         }
         tail[end..][..pages.len()].copy_from_slice(pages);
         let (first_row, rows) = (first_row as u32, sequence.tokens.len() as u32);
-        step.sequences[index] =
-            Sequence { first_row, rows, start: sequence.start, slot: sequence.slot, pages: end as u32 };
+        let &tandem_step::Sequence { start, slot, guesses, .. } = sequence;
+        step.sequences[index] = Sequence { first_row, rows, start, slot, pages: end as u32, guesses };
         step.sequence_count += 1;
         end += pages.len();
     }
     for (index, draw) in batch.draws().enumerate() {
         let tandem_step::Sampling { temperature, top_k, top_p, min_p, logprobs, .. } = draw.sampling;
-        let (slot, logprobs) = (draw.slot as u32, logprobs.map_or(-1, i32::from));
+        let (slot, logprobs) = (draw.slot as i32, logprobs.map_or(-1, i32::from));
+        let offsets = if draw.steering.is_none() { 0 } else { offsets(index) };
+        step.draws[..index]
+            .iter_mut()
+            .filter(|earlier| earlier.slot == slot)
+            .for_each(|earlier| earlier.slot = -1);
         step.draws[index] =
-            Draw { noise_key: draw.noise_key(), slot, temperature, top_k, top_p, min_p, logprobs };
+            Draw { noise_key: draw.noise_key(), offsets, slot, temperature, top_k, top_p, min_p, logprobs };
         step.drawn_rows[index] = draw.row as u32;
         step.draw_count += 1;
     }

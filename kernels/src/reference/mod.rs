@@ -135,6 +135,9 @@ impl Backend for Reference {
     }
 
     fn prepare(&mut self, program: Program, limits: Limits) -> Result<()> {
+        if let Some(peers) = &mut self.peers {
+            crate::peers::hear(&mut **peers, &[])?;
+        }
         self.last_sampled = vec![0; limits.slots];
         self.program = Some(program);
         Ok(())

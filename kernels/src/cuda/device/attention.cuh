@@ -1,68 +1,15 @@
-// What the attention kernels share: the cache's layout, a head's way into it, and flash attention's step.
-//
-// For each page and key-value head, the cache holds a tile of keys and then a tile of values. A tile is
-// 64 tokens by the head size, padded with zeros to whole slabs. Each token of a tile has a checksum.
+// What the fast attention kernels share: a head's way into the cache, a tile's way out, and flash attention's
+// step.
 #pragma once
-#include "operand.cuh"
-#include "step.cuh"
+#include "cache.cuh"
 
-constexpr int GROUP = QUERY_HEADS / KV_HEADS;
-constexpr int HEAD_SLABS = (HEAD_SIZE + 63) / 64;
-constexpr int TILE_CHUNKS = HEAD_SLABS * PAGE_TOKENS * 8;
-constexpr int KEYS = 0, VALUES = 1;
-
-struct Attention {
-    const Step* step;
-    const float* qkv;
-    const float2* turns;
-    const float *query_norm, *key_norm;  // null if heads are not normed
-    uint4* cache;
-    u32* cache_sums;
-    u32* ledger;
-    u32* queries;     // prefill: f16 pairs by row and head
-    float* partials;  // decode: each split's weighted values, then its maximum and its total weight
-    Operand output;
-    int qkv_pitch;
-    float query_epsilon, key_epsilon;
-    int unused;
-
-    // The gates for a pair of a row's results, from an even column.
-    INLINE float2 gates(int row, int column) const {
-        if (!GATED) return {};
-        return __ldcg(reinterpret_cast<const float2*>(qkv + u64(row) * qkv_pitch +
-                                                      (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE + column));
-    }
-
-    template <bool PREFILL>
-    INLINE void write(int row, int column, float2 pair, float scale, float2 gates) const {
-        float2 scales =
-            GATED ? float2{scale * sigmoid(gates.x), scale * sigmoid(gates.y)} : float2{scale, scale};
-        *reinterpret_cast<u32*>(output.at<PREFILL>(row, place_of<PREFILL>(column))) =
-            pack(pair.x * scales.x, pair.y * scales.y);
-    }
-
-    INLINE u64 tile_index(u32 page, int kv_head, int kind) const {
-        return (u64(page) * KV_HEADS + kv_head) * 2 + kind;
-    }
-    INLINE uint4* tile(u32 page, int kv_head, int kind) const {
-        return cache + tile_index(page, kv_head, kind) * TILE_CHUNKS;
-    }
-    INLINE u32* tile_sums(u32 page, int kv_head, int kind) const {
-        return cache_sums + tile_index(page, kv_head, kind) * PAGE_TOKENS;
-    }
-    INLINE float* partial(int row, int head, int split) const {
-        return partials + ((row * QUERY_HEADS + head) * SPLITS + split) * (HEAD_SIZE + 2);
-    }
-};
-
-// The index of a row's chunk in a tile of ROWS rows.
-template <int ROWS>
-INLINE int tile_chunk(u32 row, u32 chunk) {
-    return chunk / 8 * ROWS * 8 + slab_chunk(row, chunk % 8);
+// A split's part in one head's result.
+INLINE float* partial_of(const Attention& job, int row, int head, int split) {
+    return job.partials + ((row * QUERY_HEADS + head) * SPLITS + split) * (HEAD_SIZE + 2);
 }
 
-// The same for a row and chunk that are a lane's own offsets from a multiple of 8 and of 2, written so that
-// the compiler keeps few addresses in registers.
+// `tile_chunk` for a row and chunk that are a lane's own offsets from a multiple of 8 and of 2, written so
+// that the compiler keeps few addresses in registers.
 template <int ROWS>
 INLINE int fragment_chunk(int first_row, int first_chunk, u32 row, u32 chunk) {
     return slab_chunk(row, first_chunk % 8 + chunk) + (first_chunk / 8 * ROWS + first_row) * 8;
@@ -70,12 +17,12 @@ INLINE int fragment_chunk(int first_row, int first_chunk, u32 row, u32 chunk) {
 
 // One head across a warp: each lane has one pair from each slab.
 struct Head {
+    float2 values[HEAD_SLABS] = {};
     u32 pairs[HEAD_SLABS];
 
     // Reads head `index` of a row's queries, keys and values, and norms and turns it if it is not a value.
     INLINE Head(const Attention& job, int row, int index) {
-        const float2* from =
-            reinterpret_cast<const float2*>(job.qkv + u64(row) * job.qkv_pitch + index * HEAD_SIZE);
+        const float2* from = reinterpret_cast<const float2*>(job.head(row, index));
         bool query = index < QUERY_HEADS, value = index >= QUERY_HEADS + KV_HEADS;
         const float2* norm = reinterpret_cast<const float2*>(value   ? nullptr
                                                              : query ? job.query_norm
@@ -85,7 +32,6 @@ struct Head {
             return float2{x.x * weight.x, x.y * weight.y};
         };
         constexpr int HALF = ROPE_PAIRS / 2;
-        float2 values[HEAD_SLABS] = {};
         float squares = 0;
         UNROLL for (int slab = 0, pair = lane(); slab < HEAD_SLABS; slab++, pair += 32) {
             if (pair >= HEAD_SIZE / 2) break;
@@ -102,7 +48,8 @@ struct Head {
         float epsilon = query ? job.query_epsilon : job.key_epsilon;
         float scale = norm ? rsqrtf(fmaf(across_lanes(squares, Add()), 1.0f / HEAD_SIZE, epsilon)) : 1;
         UNROLL for (int slab = 0; slab < HEAD_SLABS; slab++) {
-            pairs[slab] = pack(values[slab].x * scale, values[slab].y * scale);
+            values[slab] = {values[slab].x * scale, values[slab].y * scale};
+            pairs[slab] = pack(values[slab].x, values[slab].y);
         }
     }
 
@@ -114,32 +61,56 @@ struct Head {
         }
     }
 
-    INLINE void cache(const Attention& job, u32 page, int kv_head, int kind, int token) const {
-        write<PAGE_TOKENS>(job.tile(page, kv_head, kind), token);
-        u32 sum = 0;
-        UNROLL for (u32 pair : pairs) sum += pair;
-        sum = across_lanes(sum, Add());
-        if (lane() == 0) job.tile_sums(page, kv_head, kind)[token] = sum;
+    // Stores the head, if `really`, and makes `pairs` what `unpack_tile` would make of that.
+    INLINE void cache(const Attention& job, u32 page, int kv_head, int kind, int token, bool really = true) {
+        const float scale = store_token(job, page, kv_head, kind, token, values, really);
+        UNROLL for (int slab = 0; Q8 && slab < HEAD_SLABS; slab++) {
+            pairs[slab] = pair_multiply(pack(values[slab].x, values[slab].y), pack(scale, scale));
+        }
     }
 };
 
+// Where a stored chunk of Q8 goes in an f16 tile. It becomes this chunk, and the one whose index differs in
+// bit 0.
+INLINE int unpacked_chunk(int chunk) {
+    return tile_chunk<PAGE_TOKENS>(chunk / 4 % PAGE_TOKENS, chunk / (4 * PAGE_TOKENS) * 8 + chunk % 4 * 2);
+}
+
 // Starts to copy a tile's first `tokens` tokens. The rest become zeros, whatever an earlier owner left there.
 template <int THREADS>
-INLINE void fetch_tile(uint4* to, const uint4* from, int tokens) {
-    from = opaque(from + threadIdx.x);
-    UNROLL for (int first = 0; first < TILE_CHUNKS; first += THREADS) {
-        int chunk = first + threadIdx.x;
-        copy_async(to + chunk, from + first, chunk / 8 % PAGE_TOKENS < tokens);
+INLINE void fetch_tile(uint4* to, uint4* tile, int tokens) {
+    const uint4* from = opaque(tile + threadIdx.x);
+    UNROLL for (int first = 0; first < STORED_CHUNKS; first += THREADS) {
+        const int chunk = first + threadIdx.x, token = chunk / (Q8 ? 4 : 8) % PAGE_TOKENS;
+        copy_async(to + (Q8 ? unpacked_chunk(chunk) : chunk), from + first, token < tokens);
+        if (!Q8) continue;
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                         shared_address(to + (unpacked_chunk(chunk) ^ 1))),
+                     "l"(scales_of(tile) + token), "r"(token < tokens ? 4 : 0)
+                     : "memory");
     }
 }
 
-// What this thread fetched of a tile, less its share of the checksums.
+// Makes f16 of what this thread has fetched of a tile, and returns the sum of that as it was stored.
 template <int THREADS>
-INLINE u32 tile_balance(const uint4* tile, u32 expected) {
-    UNROLL for (int first = 0; first < TILE_CHUNKS; first += THREADS) {
-        expected -= word_sum(tile[first + threadIdx.x]);
+INLINE u32 unpack_tile(uint4* tile) {
+    u32 sum = 0;
+    UNROLL for (int first = 0; first < STORED_CHUNKS; first += THREADS) {
+        const int chunk = first + threadIdx.x, at = Q8 ? unpacked_chunk(chunk) : chunk;
+        const uint4 stored = tile[at];
+        sum += word_sum(stored);
+        if (!Q8) continue;
+        const u32 bits = tile[at ^ 1].x, scale = pack(__uint_as_float(bits), __uint_as_float(bits));
+        if (chunk < 4 * PAGE_TOKENS && chunk % 4 == 0) sum += bits;
+        UNROLL for (int half = 0; half < 2; half++) {
+            tile[at ^ half] = each_word([&](int i) {
+                // 0x6400 is 1024 in f16, where the last bit is worth one. Bytes are stored 128 too high.
+                u32 pair = __byte_perm(word(stored, 2 * half + i / 2), 0x64, i % 2 ? 0x4342 : 0x4140);
+                return pair_multiply(pair_subtract(pair, 0x64806480), scale);
+            });
+        }
     }
-    return -expected;
+    return sum;
 }
 
 // A warp's 16 queries on their way over the keys. Lane 4g + t has queries g and g + 8.

@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int start = split * PAGE_TOKENS; start < length; start += STRIDE, queries = 0) {
         auto& tiles = shared.tiles[stage];
         await_copies<STAGES - 1>();
-        UNROLL for (auto& tile : tiles) balance += tile_balance<THREADS>(tile, 0);
+        UNROLL for (auto& tile : tiles) balance += unpack_tile<THREADS>(tile);
         __syncthreads();
         const int first_new = max(start, sequence.start),
                   heads = queries + 2 * max(0, min(length, start + PAGE_TOKENS) - first_new);
@@ -64,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                 if (query) {
                     head.write<16>(shared.queries, index);
                 } else {
+                    head.cache(job, own_page, kv_head, kind, position - start, position == length - 1);
                     head.write<PAGE_TOKENS>(tiles[kind], position - start);
-                    if (position == length - 1) head.cache(job, own_page, kv_head, kind, position - start);
                 }
             }
             __syncthreads();
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         UNROLL for (auto& partial : shared.partials) {
             merged.add(partial[query][pair], partial[query][HEAD_SIZE / 2]);
         }
-        float2* partial = reinterpret_cast<float2*>(job.partial(row, kv_head * GROUP + query, split));
+        float2* partial = reinterpret_cast<float2*>(partial_of(job, row, kv_head * GROUP + query, split));
         partial[pair] = merged.values;
         if (pair == 0) partial[HEAD_SIZE / 2] = {merged.most, merged.total};
     }

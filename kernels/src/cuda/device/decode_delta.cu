@@ -88,16 +88,17 @@ extern "C" __global__ void __launch_bounds__(768, 1) decode_delta(const __grid_c
         if (lane() % 4 == 0)
             *job.output.at<false>(row, place_of<false>(head * SIZE + element)) =
                 pack(result * scale * weight * silu(gate), 0);
-    }
 
-    settle(&written_sum, checksum());
-    __syncthreads();
-    UNROLL for (int i = 0; i < OWN; i++) stored(i) = matrix[i];
-    UNROLL for (int age = 0; age < TAPS - 1; age++) {
-        if (has_channel) state.history[age][part][threadIdx.x % SIZE] = history[age];
-    }
-    if (threadIdx.x == 0) {
-        state.sums[0] = written_sum, state.sums[1] = 0;
-        if (read_sum != 0) atomicAdd(job.ledger, read_sum);
+        if (row != last_sure_row(sequence)) continue;
+        settle(&written_sum, checksum());
+        __syncthreads();
+        UNROLL for (int i = 0; i < OWN; i++) stored(i) = matrix[i];
+        UNROLL for (int age = 0; age < TAPS - 1; age++) {
+            if (has_channel) state.history[age][part][threadIdx.x % SIZE] = history[age];
+        }
+        if (threadIdx.x == 0) {
+            state.sums[0] = written_sum, state.sums[1] = 0;
+            if (CHECKED && read_sum != 0) atomicAdd(job.ledger, read_sum);
+        }
     }
 }

@@ -51,9 +51,11 @@ struct Delta {
     Operand output;
     int pitch;
     float epsilon;
+    int slot_states;  // of all layers, which lie together
+    int prefill;
 
     INLINE const float* row(int index) const { return input + u64(index) * pitch; }
-    INLINE State& state(int slot, int head) const { return states[slot * VALUE_HEADS + head]; }
+    INLINE State& state(int slot, int head) const { return states[u64(slot) * slot_states + head]; }
 };
 
 INLINE int key_head(int head) { return TILED ? head % KEY_HEADS : head / REPEATS; }

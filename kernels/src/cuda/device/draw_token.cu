@@ -110,7 +110,7 @@ struct Filter {
 
     // For a draw with `top_k`, given a logit that at least so many tokens reach.
     INLINE u32 draw_from_top(float floor) const {
-        Candidates candidates(job, [&](float logit) { return logit >= floor; });
+        Candidates candidates(job, [&](float logit) { return logit >= floor && logit > FORBIDDEN; });
         float threshold = candidates.threshold(draw.top_k, [](float) { return 1u; });
         if (draw.top_p < 1) {
             auto weigh = [&](float logit) { return mass(logit); };
@@ -164,6 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) draw_token(const __grid
     if (blockIdx.x >= job.step->draw_count) return;
     const Draw draw = job.step->draws[blockIdx.x];
     Drawn& drawn = job.step->results->drawn[blockIdx.x];
+    if (job.unsteered && !(draw.offsets && drawn.finite)) return;
     const Slice* slices = job.slices + blockIdx.x * SLICES;
     const Slice own = threadIdx.x < SLICES ? slices[threadIdx.x] : Slice{};
     const bool filled = own.likeliest != 0;
@@ -184,8 +185,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) draw_token(const __grid
                                    : filter.draw_from_all(token);
         }
     }
-    if (threadIdx.x == 0) job.last_sampled[draw.slot] = drawn.token = token, drawn.finite = finite;
-    if (!finite || draw.logprobs < 0) return;
+    if (threadIdx.x == 0) {
+        drawn.token = token;
+        if (draw.slot >= 0) job.last_sampled[draw.slot] = token;
+        if (job.unsteered)
+            drawn.logprob = job.unsteered[u64(blockIdx.x) * job.pitch + token] - drawn.most - drawn.log_total;
+        if (!job.unsteered) drawn.finite = finite, drawn.most = most, drawn.log_total = logf(total);
+    }
+    if (!finite || draw.logprobs < 0 || job.unsteered) return;
 
     auto logprob = [&](float logit) { return logit - most - logf(total); };
     u32 logits_sum = across_block(own.logits_sum, Add());

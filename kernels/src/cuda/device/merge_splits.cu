@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(HEAD_SIZE / 2)
         float2 values[BATCH], weights[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) {
             const float2* partial =
-                reinterpret_cast<const float2*>(job.partial(row, head, min(first + i, splits - 1)));
+                reinterpret_cast<const float2*>(partial_of(job, row, head, min(first + i, splits - 1)));
             values[i] = partial[threadIdx.x], weights[i] = partial[HEAD_SIZE / 2];
         }
         UNROLL for (int i = 0; i < BATCH; i++) {

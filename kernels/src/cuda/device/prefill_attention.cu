@@ -15,12 +15,15 @@ struct Shared {
     uint4 tiles[2][TILE_CHUNKS];
 };
 
-INLINE void await_tile() {
+// Returns the sum of what this thread fetched, if `checks`.
+INLINE u32 await_tile(uint4* tile, bool checks) {
     await_copies<0>();
+    u32 sum = Q8 || checks ? unpack_tile<THREADS>(tile) : 0;
 #if HOPPER
     publish_shared();
 #endif
     __syncthreads();
+    return sum;
 }
 
 INLINE void score(const Shared& shared, float (&scores)[32]) {
@@ -70,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     const u32* pages = job.step->pages(sequence);
     const int length = sequence.start + (min(first + QUERIES, count) - 1) / GROUP + 1;
-    const bool checks = first + QUERIES >= count;
+    const bool checks = CHECKED && first + QUERIES >= count;
     auto fetch = [&](int start, int kind) {
         fetch_tile<THREADS>(shared.tiles[kind], job.tile(pages[start / PAGE_TOKENS], kv_head, kind),
                             length - start);
@@ -78,10 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     };
     u32 balance = 0;
     auto check = [&](int start, int kind) {
-        if (!checks) return;
-        bool has_token = threadIdx.x < min(PAGE_TOKENS, length - start);
-        u32 expected = has_token ? job.tile_sums(pages[start / PAGE_TOKENS], kv_head, kind)[threadIdx.x] : 0;
-        balance += tile_balance<THREADS>(shared.tiles[kind], expected);
+        bool has_token = checks && threadIdx.x < min(PAGE_TOKENS, length - start);
+        if (has_token) balance -= job.tile_sums(pages[start / PAGE_TOKENS], kv_head, kind)[threadIdx.x];
     };
 
     await_inputs();
@@ -98,14 +99,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const int2 ends = {sequence.start + query / GROUP + 1, sequence.start + (query + 8) / GROUP + 1};
     Flash flash;
     for (int start = 0; start < length; start += PAGE_TOKENS) {
-        await_tile();
+        balance += await_tile(shared.tiles[KEYS], checks);
         fetch(start, VALUES);
         check(start, KEYS);
         float scores[32] = {};
         score(shared, scores);
         uint4 weights[4];
         flash.weigh<PAGE_TOKENS>(scores, {ends.x - start, ends.y - start}, weights);
-        await_tile();
+        balance += await_tile(shared.tiles[VALUES], checks);
         if (start + PAGE_TOKENS < length) fetch(start + PAGE_TOKENS, KEYS);
         check(start, VALUES);
         gather(shared, weights, flash);

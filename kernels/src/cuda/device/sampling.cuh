@@ -2,6 +2,9 @@
 #pragma once
 #include "step.cuh"
 
+// Below every logit, and finite.
+constexpr float FORBIDDEN = -1e30f;
+
 // What one slice of the vocabulary holds. Scores and totals are relative to its own largest logit.
 struct Slice {
     u64 likeliest;  // ranked by logit
@@ -13,7 +16,9 @@ struct Slice {
 
 struct Sample {
     const Step* step;
-    const float* logits;
+    float* logits;
+    const float*
+        unsteered;  // if not null, the steered draws are made again, and their logprobs are from these
     Slice* slices;
     u64* candidates;
     u32* last_sampled;

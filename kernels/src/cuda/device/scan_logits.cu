@@ -5,6 +5,7 @@ extern "C" __global__ void scan_logits(const __grid_constant__ Sample job) {
     await_inputs();
     if (blockIdx.y >= job.step->draw_count) return;
     const Draw draw = job.step->draws[blockIdx.y];
+    if (job.unsteered && !draw.offsets) return;
     const float* logits = job.logits + u64(blockIdx.y) * job.pitch;
     int size = (job.vocab + SLICES - 1) / SLICES;
     int first = blockIdx.x * size + threadIdx.x, end = min(job.vocab, (blockIdx.x + 1) * size);

@@ -3,7 +3,7 @@
 #include "step.cuh"
 
 struct Entry {
-    const uint4* vector;  // null for a matrix or a cache
+    const uint4* vector;  // null for any other entry
     u32 chunks, sum;
 };
 
@@ -15,7 +15,7 @@ struct Verdict {
 
 extern "C" __global__ void verdict(const __grid_constant__ Verdict job) {
     __shared__ u32 balance;
-    Entry entry = job.entries[blockIdx.x];
+    Entry entry = CHECKED ? job.entries[blockIdx.x] : Entry{};
     await_inputs();
     if (threadIdx.x == 0) balance = job.ledger[blockIdx.x] - entry.sum;
     u32 sum = 0;
@@ -26,7 +26,7 @@ extern "C" __global__ void verdict(const __grid_constant__ Verdict job) {
     settle(&balance, sum);
     __syncthreads();
     if (threadIdx.x == 0 && balance != 0) {
-        reinterpret_cast<u32*>(job.step->results + 1)[blockIdx.x] = 1;
+        reinterpret_cast<u32*>(job.step->results + 1)[blockIdx.x] = balance;
         job.ledger[blockIdx.x] = 0;
     }
 }

@@ -1,12 +1,12 @@
 //! The launches for attention and for Gated DeltaNet.
 
-use tandem_step::Phase;
+use tandem_step::{DECODE_ROWS, Phase};
 
 use super::Launches;
 use crate::cuda::arguments;
-use crate::cuda::tiling::{self, DELTA_CHUNK, Kernel};
+use crate::cuda::tiling::{self, AttentionKind, DELTA_CHUNK, Kernel};
 use crate::cuda::workspace::{Kept, Workspace};
-use crate::{Attend, Recur};
+use crate::{Attend, Recur, Tap};
 
 impl Launches<'_> {
     pub(super) fn turns(&mut self) {
@@ -17,8 +17,12 @@ impl Launches<'_> {
         self.push(Kernel::new("turns", pairs.next_multiple_of(32)), [self.all.rows, 1, 1], argument);
     }
 
-    pub(super) fn attend(&mut self, attend: &Attend, cache: &Kept) {
-        let (workspace, heads, rows) = (self.workspace, attend.heads, self.all.rows);
+    pub(super) fn attention(
+        &self,
+        attend: &Attend,
+        cache: &Kept,
+    ) -> (tiling::Attention, arguments::Attention) {
+        let (workspace, &Attend { heads, kv, scale, gated, .. }) = (self.workspace, attend);
         let norm = |index: usize| {
             attend
                 .norms
@@ -41,11 +45,36 @@ impl Launches<'_> {
             qkv_pitch: qkv.pitch as u32,
             query_epsilon,
             key_epsilon,
-            unused: 0,
+            prefill: (self.all.phase == Phase::Prefill).into(),
+            ..Default::default()
         };
-        let kernels =
-            self.target.attention(heads, self.program.rope.frequencies.len(), attend.scale, attend.gated);
-        if self.all.phase == Phase::Decode {
+        let rope_pairs = self.program.rope.frequencies.len();
+        (self.target.attention(AttentionKind { heads, kv, rope_pairs, scale, gated }), argument)
+    }
+
+    /// Computes one head of one row again, after the operation has run. The caller fills in `audit`.
+    pub fn audit(&self, attend: &Attend, tap: Tap) -> ([(Kernel, [usize; 3]); 2], arguments::Attention) {
+        let (tiling::Attention { plain: [_, attention, merge], .. }, argument) =
+            self.attention(attend, &self.workspace.kept[tap.op]);
+        // One row has the room of them all, and takes enough to keep a large card busy.
+        let splits = self.target.plain_splits(attend.heads) * attend.heads.kv.min(DECODE_ROWS);
+        let (audited_row, audited_head) = (tap.row as u32, tap.head as u32);
+        let argument = arguments::Attention { splits: splits as u32, audited_row, audited_head, ..argument };
+        ([(attention, [1, splits, 1]), (merge, [1; 3])], argument)
+    }
+
+    pub(super) fn attend(&mut self, attend: &Attend, cache: &Kept) {
+        let ((kernels, argument), heads, rows) = (self.attention(attend, cache), attend.heads, self.all.rows);
+        if self.target.portable {
+            let [store, attention, merge] = kernels.plain;
+            let splits = if self.all.phase == Phase::Decode { self.target.plain_splits(heads) } else { 0 };
+            let argument = arguments::Attention { splits: splits as u32, ..argument };
+            self.push(store, [rows, 2 * heads.kv, 1], argument);
+            self.push(attention, [rows, splits.max(1), heads.kv], argument);
+            if splits > 0 {
+                self.push(merge, [rows, heads.queries, 1], argument);
+            }
+        } else if self.all.phase == Phase::Decode {
             self.push(kernels.decode, [heads.kv, kernels.splits, rows], argument);
             self.push(kernels.merge, [heads.queries, rows, 1], argument);
         } else {
@@ -79,10 +108,13 @@ impl Launches<'_> {
             output: workspace.operands[recur.output.0].of(self.all.phase),
             pitch: input.pitch as u32,
             epsilon: recur.norm.epsilon,
+            slot_states: workspace.slot_states as u32,
+            prefill: (self.all.phase == Phase::Prefill).into(),
         };
-        let ([decode, chunks, scan, outputs], lengths) = (tiling::delta(heads), &self.shape.lengths);
-        if self.all.phase == Phase::Decode {
-            return self.push(decode, [heads.value_heads, lengths.len(), 1], argument);
+        let ([plain, decode, chunks, scan, outputs], lengths) = (tiling::delta(heads), &self.shape.lengths);
+        if self.target.portable || self.all.phase == Phase::Decode {
+            let whole = if self.target.portable { plain } else { decode };
+            return self.push(whole, [heads.value_heads, lengths.len(), 1], argument);
         }
         let tile_groups = heads.value_heads.div_ceil(2 * outputs.threads / 32);
         self.push(

@@ -2,6 +2,7 @@ mod products;
 
 use rayon::prelude::*;
 use tandem_model::{Delta, Format};
+use tandem_step::KvType;
 
 use super::Cuda;
 use super::nvrtc::Nvrtc;
@@ -13,6 +14,7 @@ const H100: Target = Target {
     architecture: 90,
     hopper: true,
     portable: false,
+    checked: true,
     dependent_launch: true,
     processors: 132,
     shared_bytes: 227 << 10,
@@ -21,11 +23,14 @@ const RTX_3090: Target = Target {
     architecture: 86,
     hopper: false,
     portable: false,
+    checked: true,
     dependent_launch: false,
     processors: 82,
     shared_bytes: 99 << 10,
 };
 const RTX_5090: Target = Target { architecture: 120, dependent_launch: true, processors: 170, ..RTX_3090 };
+const GTX_1070: Target =
+    Target { architecture: 61, portable: true, processors: 15, shared_bytes: 48 << 10, ..RTX_3090 };
 
 /// Weights and activations are rounded to f16, whatever the format.
 const TOLERANCE: f32 = 2e-3;
@@ -53,17 +58,42 @@ suite!(
     sm_80,
     subject(|own| Some(Target { architecture: own.architecture, processors: own.processors, ..RTX_3090 }))
 );
+suite!(portable, subject(|own| Some(Target { dependent_launch: false, ..own.plain() })));
 
 /// Every kernel, with every format, size and ending at least once.
 fn kernels(target: &Target, formats: &[Format]) -> Vec<Kernel> {
-    let mut kernels = vec![Kernel::new("turns", 64), Kernel::new("verdict", 256)];
+    let mut kernels = vec![
+        Kernel::new("turns", 64),
+        Kernel::new("verdict", 256),
+        Kernel::new("tally_rows", 512),
+        tiling::record(),
+    ];
+    kernels.extend(tiling::exchanges());
     kernels.extend(tiling::sampling());
-    kernels.extend(products::kernels(target, formats));
-    kernels.extend(tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true }));
-    for (queries, kv, size) in [(9, 3, 64), (32, 8, 128), (24, 4, 256)] {
-        let attention = target.attention(Heads { queries, kv, size }, size.min(128) / 2, 0.1, size == 256);
-        kernels.extend([attention.prefill_heads, attention.prefill, attention.decode, attention.merge]);
+    if !target.portable {
+        kernels.extend(products::kernels(target, formats));
     }
+    let [plain, fast @ ..] = tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true });
+    let mut fast = fast.to_vec();
+    kernels.push(plain);
+    for (queries, kv, size, cache) in [
+        (9, 3, 64, KvType::F16),
+        (32, 8, 128, KvType::Q8),
+        (24, 4, 256, KvType::F16),
+        (16, 1, 256, KvType::Q8),
+    ] {
+        let (heads, rope_pairs) = (Heads { queries, kv, size }, size.min(128) / 2);
+        let attention = target.attention(tiling::AttentionKind {
+            heads,
+            kv: cache,
+            rope_pairs,
+            scale: 0.1,
+            gated: size == 256,
+        });
+        kernels.extend(attention.plain);
+        fast.extend([attention.prefill_heads, attention.prefill, attention.decode, attention.merge]);
+    }
+    kernels.extend(fast.into_iter().filter(|_| !target.portable));
     kernels
 }
 
@@ -73,7 +103,7 @@ fn every_kernel_compiles_without_a_device() {
         Ok(nvrtc) => nvrtc,
         Err(error) => return skip("every_kernel_compiles_without_a_device", &error.to_string()),
     };
-    for target in [H100, RTX_3090, RTX_5090] {
+    for target in [H100, RTX_3090, RTX_5090, GTX_1070] {
         // The newest architecture runs the same source as the oldest, so a few formats will do there.
         let formats = if target.architecture > 90 { &[Format::Q4_K] } else { Format::ALL };
         kernels(&target, formats).into_par_iter().for_each(|kernel| {
@@ -83,6 +113,7 @@ fn every_kernel_compiles_without_a_device() {
                 target.architecture
             );
             let (_, remarks) = nvrtc.compile(&kernel, &target).unwrap_or_else(|error| panic!("{error}"));
+            let remarks: String = remarks.lines().filter(|line| !line.contains("prior to")).collect();
             assert_eq!(remarks, "", "{kernel} for sm_{}", target.architecture);
         });
     }

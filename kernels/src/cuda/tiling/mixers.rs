@@ -1,7 +1,7 @@
 //! The constants of the kernels for attention and DeltaNet.
 
 use tandem_model::Delta;
-use tandem_step::{PAGE_TOKENS, PREFILL_ALIGNMENT};
+use tandem_step::{KvType, PAGE_TOKENS, PREFILL_ALIGNMENT};
 
 use super::{Kernel, Target};
 use crate::Heads;
@@ -12,11 +12,18 @@ pub const STATE_BYTES: usize = 70_160;
 pub const KEY_CHUNK_BYTES: usize = 8192;
 pub const VALUE_CHUNK_BYTES: usize = 5248;
 
-/// The kernel for decode, and then those for prefill, in order.
-pub fn delta(heads: Delta) -> [Kernel; 4] {
+/// The plain kernel, the one for decode, and then those for prefill, in order.
+pub fn delta(heads: Delta) -> [Kernel; 5] {
     let scan = Kernel::new("delta_scan", 160).shared(4 * (KEY_CHUNK_BYTES + VALUE_CHUNK_BYTES) + 272);
     let chunks = Kernel::new("delta_chunks", 32 * (2 + heads.value_heads / heads.key_heads));
-    [Kernel::new("decode_delta", 512), chunks, scan, Kernel::new("delta_outputs", 256)].map(|kernel| {
+    [
+        Kernel::new("plain_delta", 128),
+        Kernel::new("decode_delta", 512),
+        chunks,
+        scan,
+        Kernel::new("delta_outputs", 256),
+    ]
+    .map(|kernel| {
         let kernel = kernel
             .with("KEY_HEADS", heads.key_heads)
             .with("VALUE_HEADS", heads.value_heads)
@@ -37,15 +44,42 @@ pub struct Attention {
     pub decode: Kernel,
     pub merge: Kernel,
     pub splits: usize,
+    /// For keys and values, for attending, and for merging.
+    pub plain: [Kernel; 3],
+}
+
+/// What attention's kernels are compiled for.
+#[derive(Clone, Copy)]
+pub struct AttentionKind {
+    pub heads: Heads,
+    pub kv: KvType,
+    pub rope_pairs: usize,
+    pub scale: f32,
+    pub gated: bool,
+}
+
+/// The bytes of one page's keys, or values, for one head.
+pub fn cache_tile_bytes(heads: Heads, kv: KvType) -> usize {
+    let size = heads.size.next_multiple_of(64);
+    PAGE_TOKENS * if kv == KvType::F16 { 2 * size } else { size + 4 }
 }
 
 impl Target {
     /// The parts into which decode attention cuts a context.
     pub fn splits(&self, heads: Heads) -> usize {
-        self.attention(heads, 0, 1.0, false).splits
+        self.attention(AttentionKind { heads, kv: KvType::F16, rope_pairs: 0, scale: 1.0, gated: false })
+            .splits
     }
 
-    pub fn attention(&self, heads: Heads, rope_pairs: usize, scale: f32, gated: bool) -> Attention {
+    /// Likewise for plain attention, whose blocks are small.
+    pub fn plain_splits(&self, heads: Heads) -> usize {
+        (4 * self.processors / heads.kv).clamp(1, 64)
+    }
+
+    pub fn attention(
+        &self,
+        AttentionKind { heads, kv, rope_pairs, scale, gated }: AttentionKind,
+    ) -> Attention {
         let row_bytes = 2 * heads.size.next_multiple_of(64);
         let page_bytes = 2 * PAGE_TOKENS * row_bytes;
         // Large heads need the registers of a whole processor.
@@ -64,10 +98,14 @@ impl Target {
             kernel
                 .with("HEAD_SIZE", heads.size)
                 .with("ROPE_PAIRS", rope_pairs)
-                .with("SPLITS", splits)
+                .with("Q8", kv == KvType::Q8)
                 .with("SCORE_SCALE", scale)
         };
+        let plain = [("plain_heads", 32), ("plain_attention", 128), ("plain_merge", heads.size / 2)];
+        let plain = plain.map(|(name, threads)| Kernel { plain: true, ..kernel(name, threads) });
+        let kernel = |name, threads| kernel(name, threads).with("SPLITS", splits);
         Attention {
+            plain,
             prefill_heads: kernel("prefill_heads", 256),
             prefill: kernel("prefill_attention", 32 * warps)
                 .shared(prefill_shared)

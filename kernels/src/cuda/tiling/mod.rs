@@ -24,6 +24,8 @@ pub(super) struct Target {
     /// one of its operations can stand in for one of theirs.
     pub portable: bool,
     pub dependent_launch: bool,
+    /// Kernels sum what they read.
+    pub checked: bool,
     pub processors: usize,
     /// The most shared memory for one block.
     pub shared_bytes: usize,
@@ -36,11 +38,13 @@ pub(super) struct Kernel {
     constants: Vec<(&'static str, String)>,
     pub threads: usize,
     pub shared_bytes: usize,
+    /// It is compiled for [`Target::plain`].
+    pub plain: bool,
 }
 
 impl Kernel {
     pub fn new(name: &'static str, threads: usize) -> Self {
-        Self { name, constants: Vec::new(), threads, shared_bytes: 0 }
+        Self { name, constants: Vec::new(), threads, shared_bytes: 0, plain: false }
     }
 
     fn with(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -53,6 +57,7 @@ impl Kernel {
     }
 
     pub fn options(&self, target: &Target) -> Vec<String> {
+        let target = if self.plain { target.plain() } else { *target };
         let suffix = if target.hopper { "a" } else { "" };
         let general = [
             format!("--gpu-architecture=sm_{}{suffix}", target.architecture),
@@ -63,7 +68,7 @@ impl Kernel {
             format!("-DHOPPER={}", u8::from(target.hopper)),
             format!("-DPORTABLE={}", u8::from(target.portable)),
             format!("-DDEPENDENT_LAUNCH={}", u8::from(target.dependent_launch)),
-            "-DCHECKED=1".into(),
+            format!("-DCHECKED={}", u8::from(target.checked)),
             format!("-DSHARED_BYTES={}", self.shared_bytes),
         ];
         general
@@ -86,12 +91,26 @@ impl fmt::Display for Kernel {
     }
 }
 
-pub(super) fn sampling() -> [Kernel; 2] {
-    [("scan_logits", 256), ("draw_token", 512)]
+pub(super) fn record() -> Kernel {
+    Kernel::new("record", 256)
+}
+
+/// For sums, and for logits.
+pub(super) fn exchanges() -> [Kernel; 2] {
+    [Kernel::new("sum_ranks", 512), Kernel::new("gather_logits", 1024)]
+}
+
+pub(super) fn sampling() -> [Kernel; 3] {
+    [("steer_logits", 256), ("scan_logits", 256), ("draw_token", 512)]
         .map(|(name, threads)| Kernel::new(name, threads).with("SLICES", VOCABULARY_SLICES))
 }
 
 impl Target {
+    /// The same device, held to the portable tier.
+    pub fn plain(&self) -> Self {
+        Self { hopper: false, portable: true, shared_bytes: 48 << 10, ..*self }
+    }
+
     /// How many blocks with this much shared memory fit on one processor.
     fn resident(&self, shared_bytes: usize) -> usize {
         (self.shared_bytes + BLOCK_OVERHEAD) / (shared_bytes + BLOCK_OVERHEAD)
