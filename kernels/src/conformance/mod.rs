@@ -9,7 +9,7 @@ pub(crate) mod cases;
 mod faults;
 mod hybrids;
 mod models;
-mod ranks;
+pub(crate) mod ranks;
 mod rig;
 mod steps;
 

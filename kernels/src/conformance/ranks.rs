@@ -12,7 +12,7 @@ use super::models::{HIDDEN, SCORED};
 use super::rig::{Builder, Rig, Span, VOCAB, assert_close, drawing, span};
 use super::{Subject, reference};
 use crate::checksum::checksum;
-use crate::{Error, Op, Output, Peers, Result};
+use crate::{Backend, Error, Op, Output, Peers, Result};
 
 /// A channel to and from each rank, itself among them.
 #[derive(Default)]
@@ -63,14 +63,13 @@ fn shard(b: &mut Builder, rank: usize, shares: &[usize], poisoned: bool) {
     (b.program.vocabulary_shares, b.program.output) = (shares.to_vec(), Some(residual));
 }
 
-/// By rank, then step.
-fn run(subject: &Subject, shares: &[usize], poisoned: Option<usize>) -> Vec<Vec<Output>> {
-    let mut ranks: Vec<_> = (0..shares.len()).map(|rank| Channels { rank, ..Channels::default() }).collect();
-    for (from, to) in (0..shares.len()).flat_map(|from| (0..shares.len()).map(move |to| (from, to))) {
-        let (sender, receiver) = channel();
-        ranks[from].to.push(sender);
-        ranks[to].from.push(receiver);
-    }
+/// One rank's outputs, and the name of its sums' kernel for prompts.
+pub fn run_rank(
+    mut backend: Box<dyn Backend>,
+    peers: Box<dyn Peers>,
+    shares: &[usize],
+    poisoned: bool,
+) -> (Vec<Output>, String) {
     let steps = &[
         (Prefill, vec![span(0, 0..64), span(1, 0..7)]),
         (Prefill, vec![drawing(SCORED, span(0, 64..65)), drawing(SCORED, span(1, 7..30))]),
@@ -79,14 +78,27 @@ fn run(subject: &Subject, shares: &[usize], poisoned: Option<usize>) -> Vec<Vec<
         (Decode, vec![Span { draws: vec![SCORED.into(); 4], ..span(1, 30..35) }, span(0, 67..68)]),
         (Decode, vec![drawing(SCORED, span(0, 68..84))]),
     ];
+    let rank = peers.rank();
+    backend.join(peers).unwrap();
+    let mut rig = Rig::on(backend, 71, 4, |b| shard(b, rank, shares, poisoned));
+    (
+        steps.iter().map(|(phase, spans)| rig.run(*phase, spans)).collect(),
+        rig.backend.kernel(usize::from(rank == 0), Prefill, 71),
+    )
+}
+
+/// By rank, then step.
+pub fn run(subject: &Subject, shares: &[usize], poisoned: Option<usize>) -> Vec<Vec<Output>> {
+    let mut ranks: Vec<_> = (0..shares.len()).map(|rank| Channels { rank, ..Channels::default() }).collect();
+    for (from, to) in (0..shares.len()).flat_map(|from| (0..shares.len()).map(move |to| (from, to))) {
+        let (sender, receiver) = channel();
+        ranks[from].to.push(sender);
+        ranks[to].from.push(receiver);
+    }
     std::thread::scope(|scope| {
         let start = |channels: Channels| {
-            let (rank, mut backend) = (channels.rank, (subject.open)());
-            scope.spawn(move || {
-                backend.join(Box::new(channels)).unwrap();
-                let mut rig = Rig::on(backend, 71, 4, |b| shard(b, rank, shares, poisoned == Some(rank)));
-                steps.iter().map(|(phase, spans)| rig.run(*phase, spans)).collect()
-            })
+            let (poisoned, backend) = (poisoned == Some(channels.rank), (subject.open)());
+            scope.spawn(move || run_rank(backend, Box::new(channels), shares, poisoned).0)
         };
         let threads: Vec<_> = ranks.into_iter().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()

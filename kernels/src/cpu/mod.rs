@@ -120,6 +120,9 @@ impl Backend for Cpu {
     }
 
     fn prepare(&mut self, program: Program, limits: Limits) -> Result<()> {
+        if let Some(peers) = &mut self.peers {
+            crate::peers::hear(&mut **peers, &[])?;
+        }
         let (arena, threads) = (&mut self.arena, self.pool.threads());
         let scratch = Scratch::new(&program, limits, &self.weights, arena, threads)?;
         let linear = Linear::new(arena, &program, &self.weights, limits.rows, threads)?;

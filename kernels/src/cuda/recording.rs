@@ -10,7 +10,8 @@ use super::driver::Address;
 use super::launches::Launches;
 use super::tiling::{Kernel, STATE_BYTES};
 use super::workspace::Rows;
-use crate::{Batch, Mixture, Op, Recur, Tap};
+use crate::reference::plain::route;
+use crate::{Batch, Mixture, Op, Recording, Recur, Tap};
 
 const HEAD: usize = Delta::HEAD_DIM;
 const MATRIX: usize = HEAD * HEAD;
@@ -130,5 +131,16 @@ pub(super) fn pieces(launches: &Launches, batch: &Batch, tap: Tap) -> [Vec<Piece
             ]
         }
         Op::Sum { .. } => [vec![], vec![]],
+    }
+}
+
+/// In decode, the experts' hidden values are kept with their routing weights applied.
+pub(super) fn unweigh(op: &Op, phase: Phase, recording: &mut Recording) {
+    if let (Op::Mixture(mixture), Phase::Decode, Recording::Mixture { logits, hidden, .. }) =
+        (op, phase, recording)
+    {
+        for (values, (_, weight)) in hidden.iter_mut().zip(route(mixture, logits)) {
+            values.iter_mut().for_each(|value| *value /= weight.max(f32::MIN_POSITIVE));
+        }
     }
 }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use tandem_model::Delta;
-use tandem_step::{DECODE_ROWS, Fault, Limits};
+use tandem_step::{DECODE_ROWS, Fault, Limits, Phase};
 
 use super::driver::{Address, Event, Gpu, Pinned};
+use super::recording::unweigh;
 use super::step::{self, Step};
 use super::workspace::{Rows, Workspace};
 use crate::tap::assemble;
@@ -23,6 +24,7 @@ pub(super) struct Staging {
     offsets: Pinned,
     recorded: Pinned,
     pub done: Event,
+    phase: Phase,
     rows: usize,
     /// The log probabilities that each draw asked for.
     pub draws: Vec<Option<u8>>,
@@ -47,6 +49,7 @@ impl Staging {
             offsets: gpu.pinned(DECODE_ROWS * workspace.logits.width)?,
             recorded: gpu.pinned(recorded)?,
             done: gpu.event()?,
+            phase: Phase::Decode,
             rows: 0,
             draws: Vec::with_capacity(DECODE_ROWS),
             taps: Vec::new(),
@@ -67,7 +70,7 @@ impl Staging {
     ) -> Result<()> {
         let (vocab, first) = (workspace.logits.width, self.offsets.address());
         let head = Step { results: self.results.address(), exchanges, ..Step::default() };
-        self.rows = batch.row_count();
+        (self.phase, self.rows) = (batch.phase(), batch.row_count());
         self.draws.extend(batch.draws().filter(|_| vocab > 0).map(|draw| draw.sampling.logprobs));
         // SAFETY: this staging was idle, so nothing in the stream uses its memory.
         let (step, padded, offsets) =
@@ -134,9 +137,8 @@ impl Staging {
             }
         }
         for (op, pieces) in self.taps.drain(..) {
-            output
-                .recordings
-                .push(assemble(&program.ops[op], pieces.into_iter().map(|piece| &self.kept[piece])));
+            let recording = assemble(&program.ops[op], pieces.into_iter().map(|piece| &self.kept[piece]));
+            unweigh(&program.ops[op], self.phase, output.recordings.push_mut(recording));
         }
         self.kept.clear();
         Ok(output)

@@ -96,6 +96,8 @@ extern "C" __global__ void sum_ranks(const __grid_constant__ Exchange job) {
     Sum sum{job};
     await_inputs_alone();
     job.stages == 0 ? sum.decode() : sum.prefill();
+    // One thread would let the next kernel in for the whole block.
+    __syncthreads();
     admit_next_kernel();
     tally(job.sum, sum.checksum);
 }

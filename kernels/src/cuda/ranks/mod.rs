@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use inbox::Inbox;
-use nccl::Nccl;
+pub(super) use nccl::Nccl;
 use tandem_step::{DECODE_ROWS, Limits, Phase};
 
 use super::arguments::{Exchange, MAX_RANKS};

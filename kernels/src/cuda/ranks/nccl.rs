@@ -13,7 +13,7 @@ use crate::cuda::driver::{Address, Gpu};
 use crate::{Error, Result};
 
 /// `ncclUniqueId`.
-pub(super) type Id = [u32; 32];
+pub type Id = [u32; 32];
 
 const FLOAT: c_int = 7;
 const SET_UP: Duration = Duration::from_secs(30);
@@ -53,13 +53,13 @@ macro_rules! call {
 #[repr(C)]
 struct ByValue(Id);
 
-pub(super) struct Nccl {
+pub struct Nccl {
     communicator: usize,
     rank: usize,
     /// Each rank's rows, one after the other.
     pub rows: Address,
     /// The owner of that memory.
-    pub gpu: Gpu,
+    pub(super) gpu: Gpu,
 }
 
 // SAFETY: it is used by one thread at a time, which binds the context first.
@@ -92,7 +92,7 @@ impl Nccl {
     }
 
     /// Queues in `gpu`'s stream the passing round of so many values from each rank.
-    pub fn all_gather(&self, gpu: &Gpu, values: usize) -> Result<()> {
+    pub(super) fn all_gather(&self, gpu: &Gpu, values: usize) -> Result<()> {
         let own = self.rows + (4 * values * self.rank) as Address;
         call!("ncclAllGather", own => Address, self.rows => Address, values => usize, FLOAT => c_int,
             self.communicator => usize, gpu.stream() => *mut c_void)

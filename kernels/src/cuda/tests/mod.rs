@@ -1,4 +1,6 @@
 mod products;
+#[cfg(unix)]
+mod routes;
 
 use rayon::prelude::*;
 use tandem_model::{Delta, Format};
