@@ -14,7 +14,8 @@ extern "C" __global__ void record(const __grid_constant__ Record job) {
     await_inputs();
     const int index = blockIdx.x * blockDim.x + threadIdx.x, column = job.first + index % job.width;
     if (index >= job.rows * job.width) return;
-    const int row = job.placed ? job.starts[job.placed[job.row].expert] + job.placed[job.row].rank : job.row + index / job.width;
+    const int row = job.placed ? job.starts[job.placed[job.row].expert] + job.placed[job.row].rank
+                               : job.row + index / job.width;
     job.to[index] = job.from      ? job.from[u64(row) * job.pitch + column]
                     : job.prefill ? widen(*job.operand.at<true>(row, place_of<true>(column)))
                                   : widen(*job.operand.at<false>(row, place_of<false>(column)));
