@@ -1,11 +1,13 @@
 //! `tandem status`
 
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use indicatif::HumanBytes;
-use tandem_coordinator::{Load, StageStatus, State, Status};
+use indicatif::{HumanBytes, HumanDuration};
+use tandem_coordinator::{Incident, LinkStatus, Load, Quarantine, StageStatus, State, Status};
+
+const SHOWN_INCIDENTS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,11 +57,54 @@ pub fn run(args: Args) -> Result<()> {
     if !status.spare.is_empty() {
         writeln!(out, "spare: {}", status.spare.join(", "))?;
     }
-    let Load { running, queued, pages_used, pages, .. } = status.load;
-    Ok(writeln!(
-        out,
-        "requests: {running} running, {queued} queued; KV pages: {pages_used} of {pages} in use"
-    )?)
+    Ok(write!(out, "{}", activity(&status, SystemTime::UNIX_EPOCH.elapsed()?.as_secs()))?)
+}
+
+/// `now` is in seconds since 1970.
+fn activity(status: &Status, now: u64) -> String {
+    let Status { load, speed, totals, incidents, .. } = status;
+    let Load { running, queued, pages_used, pages, pages_cached, snapshots_cached, snapshots, .. } = load;
+    let span = |from: u64, to: u64| HumanDuration(Duration::from_secs(to.saturating_sub(from)));
+    let mut lines = Vec::new();
+    for Quarantine { worker, cause, until } in &status.quarantined {
+        lines.push(format!("quarantined for {} more: {worker}, as {cause}", span(now, *until)));
+    }
+    for LinkStatus { worker, latency, bandwidth } in &status.links {
+        lines.push(format!(
+            "link to {worker}: {:.2} ms one way, {:.0} Mbit/s",
+            1e3 * latency,
+            8e-6 * bandwidth
+        ));
+    }
+    lines.push(format!(
+        "requests: {running} running, {queued} queued, {} preempted so far; KV pages: {pages_used} of {pages} in use",
+        totals.preemptions
+    ));
+    lines.push(format!(
+        "tokens a second: {:.1} read, {:.1} generated",
+        speed.prefill_tok_s, speed.decode_tok_s
+    ));
+    let states =
+        if *snapshots > 0 { format!(", {snapshots_cached} of {snapshots} snapshots") } else { String::new() };
+    lines.push(format!(
+        "prefix cache: {pages_cached} pages{states}; {} prompt tokens came from it, and {} were read",
+        totals.cached_tokens, totals.prompt_tokens
+    ));
+    if totals.guessing_steps > 0 {
+        lines.push(format!(
+            "speculation: {} of {} guesses were right; acceptance length {:.1}",
+            totals.accepted_tokens,
+            totals.guessed_tokens,
+            totals.acceptance_length()
+        ));
+    }
+    lines.push(format!("incidents: {}", incidents.last().map_or(0, |last| last.number)));
+    for incident @ Incident { number, time, kind, repair, .. } in
+        &incidents[incidents.len().saturating_sub(SHOWN_INCIDENTS)..]
+    {
+        lines.push(format!("  {number}. {kind}, {} ago: {incident}; {repair}", span(*time, now)));
+    }
+    lines.join("\n") + "\n"
 }
 
 /// One line for each stage.
