@@ -39,14 +39,7 @@ pub fn start(
     let (news_sender, news) = mpsc::unbounded_channel();
     let (spec, assigner) = (model.spec(), Assigner::new(model.clone(), &settings));
     let recurrent = spec.layers.iter().any(|layer| layer.state_bytes() > 0);
-    // Only the reference backend takes guesses and copies of state yet.
-    let settings = Settings { speculate: false, ..settings };
-    let planner = Box::new(move |members: &_, id| {
-        assigner.place(members, id).map(|mut placement| {
-            placement.limits.snapshots = 0;
-            placement
-        })
-    });
+    let planner = Box::new(move |members: &_, id| assigner.place(members, id));
     let machine = Machine::new(settings, planner, spec.vocab, recurrent, fastrand::u64(..));
     let status = watch::Sender::new(machine.status().clone());
     let handle = Coordinator::new(command_sender, status.subscribe());

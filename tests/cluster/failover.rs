@@ -1,12 +1,11 @@
 //! Workers and coordinators come and go.
 
-use std::io::{BufRead, BufReader};
 use std::net::UdpSocket;
 
 use serde_json::{Value, json};
 use tokio::net::TcpSocket;
 
-use crate::process::{PATIENCE, assert_mentions, eventually, worker};
+use crate::process::{assert_mentions, eventually, worker};
 use crate::server::Server;
 use crate::tiny::Tiny;
 
@@ -24,11 +23,7 @@ fn assert_ends_in_error(stream: impl Iterator<Item = String>, words: &[&str]) {
 
 /// The log probability of each token of a seeded answer that only the context's end would stop. It has begun.
 fn long_answer(server: &Server) -> impl Iterator<Item = f64> + use<> {
-    let request = json!({"prompt": "On", "max_tokens": 1 << 30, "seed": 1, "logprobs": 0, "stream": true});
-    let post = ureq::post(format!("{}/v1/completions", server.url));
-    let post = post.config().proxy(None).timeout_global(Some(PATIENCE)).build();
-    let lines = BufReader::new(post.send(request.to_string()).unwrap().into_body().into_reader()).lines();
-    let events = lines.filter_map(|line| line.unwrap().strip_prefix("data: ").map(String::from));
+    let events = server.stream(json!({"prompt": "On", "max_tokens": 1 << 30, "seed": 1, "logprobs": 0}));
     let tokens = events.flat_map(|event| {
         let tokens =
             serde_json::from_str::<Value>(&event).unwrap()["choices"][0]["logprobs"]["token_logprobs"].take();

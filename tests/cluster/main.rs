@@ -3,8 +3,10 @@
 mod failover;
 mod process;
 mod refusals;
+mod scheduling;
 mod server;
 mod serving;
+mod soak;
 mod split;
 mod tiny;
 mod transformers;

@@ -75,12 +75,18 @@ impl Server {
         answer
     }
 
-    /// The data of the events that follow the first, in an answer that only the context's end would stop.
-    pub fn endless_stream(&self) -> impl Iterator<Item = String> + use<> {
-        let response = self.post(&json!({"prompt": "On and on", "max_tokens": 1 << 30, "stream": true}));
+    /// The data of each event of a streamed answer.
+    pub fn stream(&self, mut request: Value) -> impl Iterator<Item = String> + use<> {
+        request["stream"] = true.into();
+        let response = self.post(&request);
         assert_eq!(response.status(), 200);
         let lines = BufReader::new(response.into_body().into_reader()).lines();
-        let mut events = lines.filter_map(|line| line.unwrap().strip_prefix("data: ").map(String::from));
+        lines.filter_map(|line| line.unwrap().strip_prefix("data: ").map(String::from))
+    }
+
+    /// The events that follow the first, in an answer that only the context's end would stop.
+    pub fn endless_stream(&self) -> impl Iterator<Item = String> + use<> {
+        let mut events = self.stream(json!({"prompt": "On and on", "max_tokens": 1 << 30}));
         assert!(events.next().unwrap().contains("choices"));
         events
     }

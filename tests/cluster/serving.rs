@@ -63,6 +63,16 @@ fn bench_reports_what_it_ran() {
 }
 
 #[test]
+fn bench_times_a_prompt_beside_other_streams() {
+    let (tiny, options) = (Tiny::new(), format!("{ONE_CPU} --prompt 2000 --beside 2 --repeat 1 --json"));
+    let report: Value =
+        serde_json::from_str(&output(&mut tandem(&["bench", tiny.path()], &options))).unwrap();
+    let [median, most] = ["median", "max"].map(|name| report["gap_s"][name].as_f64().unwrap());
+    assert!(0.0 < most && median <= most && report["next_turn_s"].as_f64().unwrap() > 0.0, "{report}");
+    assert_eq!(report["settings"]["speculate"], "off");
+}
+
+#[test]
 fn a_seed_repeats_its_answer() {
     let tiny = Tiny::new();
     let server = Server::ready(tiny.path(), &format!("{ONE_CPU} --context 256"));
