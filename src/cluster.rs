@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use tandem_coordinator::{Coordinator, Settings, State, Status};
+use tandem_coordinator::{Coordinator, Door, Forecast, Settings, State, Status};
 use tandem_model::Model;
 use tandem_step::{KvType, Verify};
 use tandem_transport::Node;
@@ -18,9 +18,12 @@ pub struct Args {
     pub model: String,
     #[command(flatten)]
     pub devices: crate::devices::Args,
-    /// auto picks the fastest plan; layers uses every device
+    /// auto picks the fastest plan; layers and tensor use every device
     #[arg(long, value_enum, default_value = "auto")]
     split: Split,
+    /// With --split tensor: the devices that share each layer; the groups are stages [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(2..))]
+    ranks: Option<u8>,
     /// Tokens of prompt and answer that the KV cache holds [default: the most that fits]
     #[arg(long, value_name = "N")]
     pub context: Option<NonZeroUsize>,
@@ -28,6 +31,8 @@ pub struct Args {
     pub most_context: Option<usize>,
     #[arg(skip)]
     pub extra_pages: usize,
+    #[arg(skip)]
+    pub slots: Option<usize>,
     /// The KV cache's type; q8 takes half the memory
     #[arg(long, default_value = "f16", value_parser = ["f16", "q8"])]
     pub kv: String,
@@ -47,10 +52,11 @@ pub struct Args {
     token: crate::token::Args,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Split {
     Auto,
     Layers,
+    Tensor,
 }
 
 impl Args {
@@ -65,6 +71,37 @@ impl Args {
         model: &Arc<Model>,
         work: impl AsyncFnOnce(Coordinator) -> Result<T>,
     ) -> Result<T> {
+        self.form(model, |settings, node| {
+            let (coordinator, door, driver) = tandem_coordinator::start(model.clone(), settings, node);
+            (door, async {
+                tokio::select! {
+                    result = work(coordinator) => result,
+                    stopped = tokio::spawn(driver) => match stopped?? {},
+                }
+            })
+        })
+        .await
+    }
+
+    /// Gathers the workers, and gives the plan that they would be given.
+    pub async fn forecast(&self, model: &Arc<Model>) -> Result<Forecast> {
+        self.form(model, |settings, _| {
+            let (door, forecast) = tandem_coordinator::forecast(model.clone(), settings);
+            (door, async { Ok(forecast.await) })
+        })
+        .await
+    }
+
+    /// Leads workers to the door that `start` gives, for as long as its future runs.
+    async fn form<T, F: Future<Output = Result<T>>>(
+        &self,
+        model: &Arc<Model>,
+        start: impl FnOnce(Settings, Node) -> (Door, F),
+    ) -> Result<T> {
+        ensure!(
+            self.split == Split::Tensor || self.ranks.is_none(),
+            "--ranks has no effect without --split tensor"
+        );
         ensure!(
             self.cluster.is_some() || self.token.token_file.is_none(),
             "--token-file has no effect without --cluster"
@@ -85,18 +122,27 @@ impl Args {
             !workers.is_empty() || entrance.is_some(),
             "with --devices none, accept remote workers by --cluster"
         );
+        let (least, remote) =
+            (self.ranks.map_or(2, usize::from), entrance.as_ref().map_or(Some(0), |_| self.wait_for));
+        ensure!(
+            self.split != Split::Tensor || remote.is_none_or(|remote| workers.len() + remote >= least),
+            "--split tensor needs {least} devices or more, as in --devices cuda:0,cuda:1"
+        );
         let settings = Settings {
             name: tandem_hub::display_name(&self.model),
             split: match self.split {
                 Split::Auto => tandem_coordinator::Split::Auto,
                 Split::Layers => tandem_coordinator::Split::Layers,
+                Split::Tensor => tandem_coordinator::Split::Tensor,
             },
+            ranks: self.ranks.map(usize::from),
+            slots: self.slots,
             context: self.context.map(usize::from),
             most_context: self.most_context,
             extra_pages: self.extra_pages,
             keep_failing_devices: false,
             local_workers: workers.len(),
-            remote_workers: if entrance.is_some() { self.wait_for } else { Some(0) },
+            remote_workers: remote,
             kv: if self.kv == "q8" { KvType::Q8 } else { KvType::F16 },
             verify: match self.verify.as_str() {
                 "full" => Verify::Full,
@@ -105,7 +151,7 @@ impl Args {
             },
             speculate: self.speculate.as_deref() != Some("off"),
         };
-        let (coordinator, door, driver) = tandem_coordinator::start(model.clone(), settings, node.clone());
+        let (door, work) = start(settings, node.clone());
         for worker in workers {
             let (model, door) = (model.clone(), door.clone());
             tokio::spawn(worker.serve_locally(node.clone(), model, move |reports| door.admit(reports)));
@@ -117,8 +163,7 @@ impl Args {
             std::future::pending::<Result<Infallible>>().await
         };
         tokio::select! {
-            result = work(coordinator) => result,
-            stopped = tokio::spawn(driver) => match stopped?? {},
+            result = work => result,
             Err(error) = listen => Err(error),
         }
     }

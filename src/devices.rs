@@ -6,6 +6,8 @@ use anyhow::{Context, Result, ensure};
 use tandem_kernels::{Cuda, Device};
 use tandem_worker::Worker;
 
+use crate::cards::Card;
+
 #[derive(clap::Args, Clone)]
 #[group(skip)]
 pub struct Args {
@@ -18,6 +20,9 @@ pub struct Args {
     /// The most memory to use on each device, such as 8GiB [default: what is free, less a reserve]
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text))]
     memory: Option<u64>,
+    /// In place of the devices.
+    #[arg(skip)]
+    pub assumed: Vec<&'static Card>,
 }
 
 const MAX_THREADS: usize = 1024;
@@ -32,6 +37,9 @@ fn gpus() -> Vec<Device> {
 
 impl Args {
     pub fn resolve(&self) -> Result<Vec<Device>> {
+        if !self.assumed.is_empty() {
+            return Ok((0..self.assumed.len()).map(Device::Cuda).collect());
+        }
         let names: Vec<&str> = self.devices.split(',').map(str::trim).collect();
         let cpus = names.iter().filter(|&&name| name == "cpu").count().max(1);
         let threads = self.threads.map_or((Device::cores() / cpus).max(1), usize::from);
@@ -65,7 +73,11 @@ impl Args {
         ensure!(!devices.is_empty() || self.memory.is_none(), "--memory has no effect with --devices none");
         let worker = |(index, &device): (usize, &Device)| {
             let name = if devices.len() == 1 { name.into() } else { format!("{name}-{index}") };
-            Worker::new(name, device, self.memory).with_context(|| format!("cannot use {device}"))
+            let worker = match self.assumed.get(index) {
+                Some(card) => Worker::described(name, device, card.probe(), self.memory),
+                None => Worker::new(name, device, self.memory),
+            };
+            worker.with_context(|| format!("cannot use {device}"))
         };
         devices.iter().enumerate().map(worker).collect()
     }

@@ -1,9 +1,12 @@
 //! The command line: parse, wire up, print.
 
 mod bench;
+mod cards;
 mod check;
 mod cluster;
+mod config;
 mod devices;
+mod plan;
 mod run;
 mod serve;
 mod status;
@@ -13,7 +16,7 @@ mod worker;
 use std::io::{Error, ErrorKind, IsTerminal};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tracing_subscriber::EnvFilter;
 
 /// Runs one language model across the GPUs and machines that you own.
@@ -28,6 +31,8 @@ enum Command {
     Worker(worker::Args),
     /// Print a new join token
     Token,
+    /// Show where a model would go, its memory and its predicted speed, without loading it
+    Plan(plan::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Test these devices against plain code; with a model, its recall at depth too
@@ -36,8 +41,8 @@ enum Command {
     Status(status::Args),
 }
 
-fn main() -> ExitCode {
-    let command = Command::parse();
+fn run() -> anyhow::Result<()> {
+    let command = Command::from_arg_matches(&config::matches(Command::command())?)?;
     let own = if matches!(command, Command::Serve(_) | Command::Worker(_)) { "info" } else { "warn" };
     // Libraries warn of what a user cannot change, such as rare bytes that a model's vocabulary lacks.
     let level = format!("error,tandem={own}");
@@ -47,16 +52,20 @@ fn main() -> ExitCode {
         .with_ansi(std::io::stderr().is_terminal())
         .with_writer(std::io::stderr)
         .init();
-    let result = match command {
+    match command {
         Command::Run(args) => run::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
         Command::Worker(args) => worker::run(args),
+        Command::Plan(args) => plan::run(args),
         Command::Token => token::print(),
         Command::Check(args) => check::run(args),
         Command::Bench(args) => bench::run(args),
-    };
-    match result {
+    }
+}
+
+fn main() -> ExitCode {
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read the output has seen enough.
         Err(error)

@@ -1,17 +1,19 @@
 //! All that knows the inside of a plan: members become the planner's devices, and its plan their assignments.
 
-use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tandem_model::Model;
-use tandem_proto::cluster::{Assignment, Device};
+use tandem_proto::cluster::{self, Assignment};
 use tandem_step::Limits;
 
 use crate::members::{Member, MemberId, Members};
-use crate::planner::{self, Needs, plan};
+use crate::planner::{Device, Link, Plan, Planner, Speed};
 use crate::{PlanError, Settings};
+
+/// For a worker that has not said: gigabit Ethernet.
+const UNMEASURED: Link = Link { latency: 200e-6, bandwidth: 110e6 };
 
 /// A plan as the rest of the coordinator sees it.
 #[derive(Clone, Debug)]
@@ -23,6 +25,9 @@ pub(crate) struct Placement {
     pub context: usize,
     /// What the planner minimises, in seconds.
     pub cost: f64,
+    pub speed: Speed,
+    /// Sentences that say why the plan is as it is.
+    pub reasons: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,93 +37,147 @@ pub(crate) struct Seat {
     pub status: StageStatus,
 }
 
+/// One rank of one stage.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct StageStatus {
     pub worker: String,
     pub device: String,
     pub layers: Range<usize>,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The part of each of those layers that it is meant to have.
+    pub share: f64,
+    /// As they are stored in the file, and how many of those have been loaded.
     pub weight_bytes: u64,
     pub loaded_bytes: u64,
+    /// What the plan expects the device to hold: weights as it keeps them, three more parts, and their sum.
+    pub held_weight_bytes: u64,
     pub kv_bytes: u64,
+    pub state_bytes: u64,
+    pub scratch_bytes: u64,
+    pub planned_bytes: u64,
+    /// What a plan may use, and what is left free beyond that.
+    pub offered_bytes: u64,
+    pub reserve_bytes: u64,
+    /// What the device says that it holds, once it is ready.
+    pub allocated_bytes: u64,
     /// The kernels that the device runs, as it reported them.
     pub kernels: Vec<String>,
 }
 
 pub(crate) struct Assigner {
     model: Arc<Model>,
-    needs: Needs,
     settings: Settings,
 }
 
 impl Assigner {
     pub fn new(model: Arc<Model>, settings: &Settings) -> Self {
-        Self { needs: Needs::of(&model, settings), model, settings: settings.clone() }
+        Self { model, settings: settings.clone() }
     }
 
     /// The best plan over some of `members`, of which there is at least one. Its assignments name it `id`.
     pub fn place(&self, members: &Members, id: u64) -> Result<Placement, PlanError> {
-        let (devices, all) = (devices(members), Vec::from_iter(&members.0));
-        let plan = plan(&self.needs, &devices, self.settings.split, self.settings.context)?;
-        let chosen: Vec<&Member> = plan.stages.iter().map(|stage| all[stage.device].1).collect();
-        if let Some([from, to]) = chosen.array_windows().find(|[from, to]| !reaches(from, to)) {
-            return Err(PlanError::Unreachable(from.name.clone(), to.name.clone()));
-        }
-        let seat = |(index, stage): (usize, &planner::Stage)| {
-            let (member, next) = (chosen[index], chosen.get(index + 1).and_then(|next| next.address));
-            let shard = tandem_model::Shard::whole(self.model.spec(), stage.layers.clone());
-            let work = (shard, plan.limits, self.settings.kv, self.settings.verify);
-            let assignment = Assignment {
-                plan: id,
-                stage: index as u32,
-                work: postcard::to_stdvec(&work).expect("it is plain data").into(),
-                next_address: next.map(|address| address.to_string()).unwrap_or_default(),
-            };
-            let status = StageStatus {
-                worker: member.name.clone(),
-                device: format!("{} ({})", member.device.id, member.device.description),
-                layers: stage.layers.clone(),
-                weight_bytes: self.model.weight_bytes(stage.layers.clone()),
-                kv_bytes: self.needs.kv_bytes(stage.layers.clone(), plan.limits.pages),
-                ..StageStatus::default()
-            };
-            Seat { member: *all[stage.device].0, assignment, status }
-        };
+        let devices = devices(members);
+        let planner = Planner::new(&self.model, &self.settings, &devices);
+        let plan = planner.plan()?;
         Ok(Placement {
-            seats: plan.stages.iter().enumerate().map(seat).collect(),
+            seats: self.seats(&planner, &plan, members, id),
             stages: plan.stages.len(),
             limits: plan.limits,
             context: plan.context,
-            cost: planner::cost(&self.needs, &devices, &plan.stages),
+            cost: plan.speed.request_seconds(),
+            speed: plan.speed,
+            reasons: planner.reasons(&plan),
         })
+    }
+
+    pub fn largest_context(&self, members: &Members) -> usize {
+        Planner::new(&self.model, &self.settings, &devices(members)).largest_context()
+    }
+
+    fn seats(&self, planner: &Planner, plan: &Plan, members: &Members, id: u64) -> Vec<Seat> {
+        let all = in_order(members);
+        let used = Vec::from_iter(plan.stages.iter().flat_map(|stage| stage.group.devices.clone()));
+        let address = |&device: &usize| all[device].1.address.map(|it| it.to_string()).unwrap_or_default();
+        let mut seats = Vec::new();
+        for stage in &plan.stages {
+            let (group, first) = (&stage.group, seats.len());
+            for (rank, &device) in group.devices.iter().enumerate() {
+                let (&member, Member { name, device: about, .. }) = all[device];
+                let shard = self.model.shard(&group.parts.division, stage.layers.clone(), rank);
+                let memory = group.memory(rank, &stage.layers, &plan.limits);
+                let status = StageStatus {
+                    worker: name.clone(),
+                    device: format!("{} ({})", about.id, about.description),
+                    layers: stage.layers.clone(),
+                    rank,
+                    ranks: shard.ranks,
+                    share: group.parts.shares[rank],
+                    weight_bytes: shard.pieces().iter().map(|piece| self.model.piece_bytes(piece)).sum(),
+                    held_weight_bytes: memory.weights as u64,
+                    kv_bytes: memory.kv as u64,
+                    state_bytes: memory.state as u64,
+                    scratch_bytes: memory.scratch as u64,
+                    planned_bytes: memory.total() as u64,
+                    offered_bytes: planner.memory(device, &used) as u64,
+                    reserve_bytes: about.reserve,
+                    ..StageStatus::default()
+                };
+                let work = (shard, plan.limits, self.settings.kv, self.settings.verify);
+                let assignment = Assignment {
+                    plan: id,
+                    stage: first as u32,
+                    work: postcard::to_stdvec(&work).expect("it is plain data").into(),
+                    next_address: used.get(first + group.devices.len()).map(address).unwrap_or_default(),
+                    rank_addresses: group.devices.iter().map(address).collect(),
+                };
+                seats.push(Seat { member, assignment, status });
+            }
+        }
+        seats
     }
 }
 
-/// A worker that joined over loopback listens nowhere else.
-fn reaches(from: &Member, to: &Member) -> bool {
-    from.address.zip(to.address).is_none_or(|(from, to)| from.ip().is_loopback() == to.ip().is_loopback())
+/// In the order of joining. Those of this process join at the same time, and are taken by their numbered names.
+fn in_order(members: &Members) -> Vec<(&MemberId, &Member)> {
+    let mut all = Vec::from_iter(&members.0);
+    all.sort_by_key(|(_, Member { address, name, .. })| {
+        address.map(|_| ()).map_or(Ok((name.len(), name)), Err)
+    });
+    all
 }
 
-/// `None` for the coordinator's own host.
-fn host(member: &Member) -> Option<IpAddr> {
-    member.address.map(|address| address.ip()).filter(|host| !host.is_loopback())
-}
-
-/// The devices to plan with, in the order of joining. Workers that draw on the same memory divide it.
-/// Load only ever lowers a measurement, so devices of one description all count as the fastest of them.
-fn devices(members: &Members) -> Vec<planner::Device> {
-    let device = |member: &Member| {
-        let Device { memory_pool, memory, description, weight_growth, prefill_rows, .. } = &member.device;
-        let shares =
-            |other: &&Member| host(other) == host(member) && other.device.memory_pool == *memory_pool;
-        let sharers = if memory_pool.is_empty() { 1 } else { members.0.values().filter(shares).count() };
-        let alike = members.0.values().filter(|other| other.device.description == *description);
-        planner::Device {
-            memory: memory / sharers as u64,
-            bandwidth: alike.map(|other| other.device.bandwidth).fold(0.0, f64::max),
-            weight_growth: *weight_growth,
-            prefill_rows: *prefill_rows as usize,
-            remote: member.address.is_some(),
+fn devices(members: &Members) -> Vec<Device> {
+    let all = Vec::from_iter(in_order(members).into_iter().map(|(_, member)| member));
+    let host = |member: &Member| member.address.map(|address| address.ip()).filter(|ip| !ip.is_loopback());
+    let link = |link: Option<cluster::Link>| {
+        let link = link.filter(|link| link.latency >= 0.0 && link.bandwidth > 0.0);
+        link.map_or(UNMEASURED, |cluster::Link { latency, bandwidth }| Link { latency, bandwidth })
+    };
+    let device = |(index, &member): (usize, &&Member)| {
+        let own = &member.device;
+        let first =
+            |same: &dyn Fn(&Member) -> bool| all.iter().position(|other| same(other)).unwrap_or(index);
+        let named = |name: &str, other: &str| !name.is_empty() && name == other;
+        // Load only ever lowers a measurement, so devices of one description all count as the fastest of them.
+        let alike = all.iter().filter(|other| other.device.description == own.description);
+        let bandwidth = alike.map(|other| other.device.bandwidth).fold(0.0, f64::max);
+        Device {
+            name: member.name.clone(),
+            memory: own.memory as f64,
+            pool: first(&|it| named(&own.memory_pool, &it.device.memory_pool) && host(it) == host(member)),
+            hardware: first(&|other| named(&own.hardware, &other.device.hardware)),
+            backend: first(&|other| other.device.sizes == own.sizes),
+            part: own.part,
+            bandwidth,
+            compute: own.compute.max(bandwidth),
+            prefill_rows: own.prefill_rows as usize,
+            sizes: postcard::from_bytes(&own.sizes).unwrap_or_default(),
+            address: member.address,
+            network: link(member.link),
+            bus: link(own.bus),
         }
     };
-    members.0.values().map(device).collect()
+    all.iter().enumerate().map(device).collect()
 }

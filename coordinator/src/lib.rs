@@ -5,6 +5,7 @@
 mod assignment;
 mod door;
 mod driver;
+mod forecast;
 mod handle;
 mod machine;
 mod members;
@@ -19,6 +20,7 @@ mod status;
 pub use assignment::StageStatus;
 pub use door::Door;
 pub use driver::{StartError, start};
+pub use forecast::{Forecast, forecast};
 pub use handle::{Command, Coordinator, Event, Finish, Generation, Guide, Request, RequestError};
 pub use planner::{PlanError, Split};
 pub use scheduler::SLOTS;

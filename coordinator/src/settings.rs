@@ -9,6 +9,10 @@ pub struct Settings {
     /// The model's name, for the status.
     pub name: String,
     pub split: Split,
+    /// With [`Split::Tensor`], the devices of each stage. If absent, all make one stage.
+    pub ranks: Option<usize>,
+    /// Requests that run at one time. If absent, the planner chooses.
+    pub slots: Option<usize>,
     pub kv: KvType,
     pub verify: Verify,
     /// Guess tokens ahead, where that pays.

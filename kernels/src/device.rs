@@ -3,6 +3,7 @@
 use std::fmt;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use tandem_model::Sizes;
 
 use crate::{Backend, Cpu, Cuda, Reference, Result};
 
@@ -19,13 +20,19 @@ pub struct Probe {
     pub description: String,
     /// Equal for devices on one host that draw on the same memory.
     pub memory_pool: String,
+    /// Equal for devices that run on the same card or cores, and how much of those this one keeps busy.
+    pub hardware: String,
+    pub part: f64,
     pub free_memory: u64,
     /// What is left free by default, for the driver or for other programs.
     pub reserve: u64,
     /// Bytes a second.
     pub bandwidth: f64,
-    /// The most that weights grow when they are packed.
-    pub weight_growth: f64,
+    /// Operations a second in prefill. It is an estimate.
+    pub compute: f64,
+    /// The latency in seconds and the bandwidth with which it reaches other ranks on its host.
+    pub bus: (f64, f64),
+    pub sizes: Sizes,
     /// The prefill step at which the device reaches its speed.
     pub prefill_rows: u32,
 }
@@ -39,10 +46,10 @@ impl Device {
 
     pub fn probe(self) -> Result<Probe> {
         match self {
-            Self::Reference => Ok(host_probe("plain code", 1e8)),
+            Self::Reference => Ok(Probe { compute: 1e9, ..host_probe("plain code", 1, 1e8) }),
             Self::Cpu { threads } => {
                 let how = if threads == 1 { "1 thread".into() } else { format!("{threads} threads") };
-                Ok(host_probe(&how, Cpu::bandwidth(threads)))
+                Ok(host_probe(&how, threads, Cpu::bandwidth(threads)))
             }
             Self::Cuda(ordinal) => Cuda::new(ordinal)?.probe(),
         }
@@ -57,7 +64,7 @@ impl Device {
     }
 }
 
-fn host_probe(how: &str, bandwidth: f64) -> Probe {
+fn host_probe(how: &str, threads: usize, bandwidth: f64) -> Probe {
     let wanted = RefreshKind::nothing()
         .with_cpu(CpuRefreshKind::nothing())
         .with_memory(MemoryRefreshKind::nothing().with_ram());
@@ -68,10 +75,19 @@ fn host_probe(how: &str, bandwidth: f64) -> Probe {
     Probe {
         description: format!("{}, {how}", system.cpus().first().map_or("CPU", |cpu| cpu.brand().trim())),
         memory_pool: "RAM".into(),
+        // Containers on one machine have different host names, but the same kernel.
+        hardware: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .ok()
+            .or_else(System::host_name)
+            .unwrap_or_default(),
+        part: (threads as f64 / System::physical_core_count().unwrap_or(threads) as f64).min(1.0),
         free_memory,
         reserve: free_memory / 5,
         bandwidth,
-        weight_growth: 1.1,
+        // Between what a core with AVX2 and one with AVX-512 were measured at.
+        compute: 4e11 * threads as f64,
+        bus: (1e-6, 5e9),
+        sizes: Cpu::sizes(),
         prefill_rows: 256,
     }
 }

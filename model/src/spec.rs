@@ -144,44 +144,6 @@ impl Layer {
         format!("blk.{index}.{part}")
     }
 
-    /// What one token adds to this layer's cache: for each head, f16 keys and values, padded to a
-    /// multiple of 64, and their checksums.
-    pub fn kv_bytes(&self) -> usize {
-        match self.mixer {
-            Mixer::Attention(attention) => {
-                attention.kv_heads * (4 * attention.head_dim.next_multiple_of(64) + 8)
-            }
-            Mixer::Delta(_) => 0,
-        }
-    }
-
-    /// A bound on what one sequence keeps in this layer, however long it is.
-    pub fn state_bytes(&self) -> usize {
-        match self.mixer {
-            Mixer::Attention(_) => 0,
-            Mixer::Delta(delta) => {
-                4 * (delta.value_heads * Delta::HEAD_DIM.pow(2) + 2 * Delta::TAPS * delta.channels())
-            }
-        }
-    }
-
-    /// Bounds on the values that one row has in scratch: for the residual, the mixer and the feed-forward block.
-    pub fn activations(&self, hidden: usize) -> [usize; 3] {
-        let mixer = match self.mixer {
-            Mixer::Attention(Attention { heads, kv_heads, head_dim, .. }) => {
-                (4 * heads + 2 * kv_heads) * head_dim
-            }
-            Mixer::Delta(delta) => 4 * delta.channels(),
-        };
-        let feed_forward = match self.feed_forward {
-            FeedForward::Dense { width } => 2 * width,
-            FeedForward::Experts(Experts { count, used, width, shared_width }) => {
-                count + (used + 2) * (2 * hidden + 2 * width) + 2 * shared_width.unwrap_or(0)
-            }
-        };
-        [3 * hidden, mixer, feed_forward]
-    }
-
     fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {
         Self::parts(Some(self.mixer), Some(self.feed_forward), hidden)
             .map(|(part, rows, columns)| Weight { name: Self::tensor_name(index, part), rows, columns })

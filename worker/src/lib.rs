@@ -1,6 +1,7 @@
 //! A worker: one device that runs the stage which its coordinator assigns.
 
 mod pass;
+mod ranks;
 mod remote;
 mod session;
 mod stage;

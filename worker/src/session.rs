@@ -5,16 +5,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tandem_kernels::{Audited, Backend, Device, History, PageTables};
+use tandem_kernels::{Audited, Backend, Device, History, Op, PageTables, Probe};
 use tandem_model::{Model, Piece, Shard, Tensor};
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Hello, Order, PROTOCOL, Progress, Ready, Report};
 use tandem_step::{KvType, Limits, Verify};
-use tandem_transport::{LinkError, Mailbox, Node};
+use tandem_transport::{Closer, LinkError, Mailbox, Node};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 
+use crate::ranks::{self, Ranks, Sums};
 use crate::stage::Stage;
 use crate::{Error, Result, build_program};
 
@@ -33,6 +34,9 @@ impl Weights for Arc<Model> {
         Box::new(move |piece| Ok(model.piece(piece)?))
     }
 }
+
+/// What an assignment holds.
+type Work = (Shard, Limits, KvType, Verify);
 
 #[derive(Clone)]
 pub struct Worker {
@@ -59,6 +63,11 @@ impl Worker {
             device.open()?;
             return Err(Error::Other("there is too little free memory to measure its speed".into()));
         }
+        Self::described(name, device, probe, memory)
+    }
+
+    /// Takes `probe`'s word for the device.
+    pub fn described(name: String, device: Device, probe: Probe, memory: Option<u64>) -> Result<Self> {
         if let Some(memory) = memory.filter(|&memory| memory > probe.free_memory) {
             let (asked, free) = (memory >> 20, probe.free_memory >> 20);
             return Err(Error::Other(format!(
@@ -71,7 +80,12 @@ impl Worker {
             memory_pool: if memory.is_some() { String::new() } else { probe.memory_pool },
             memory: memory.unwrap_or(probe.free_memory.saturating_sub(probe.reserve)),
             bandwidth: probe.bandwidth,
-            weight_growth: probe.weight_growth,
+            sizes: postcard::to_stdvec(&probe.sizes).expect("they are plain data").into(),
+            compute: probe.compute,
+            hardware: probe.hardware,
+            part: probe.part,
+            bus: Some(cluster::Link { latency: probe.bus.0, bandwidth: probe.bus.1 }),
+            reserve: if memory.is_some() { 0 } else { probe.reserve },
             prefill_rows: probe.prefill_rows,
         };
         Ok(Self { name, open: Arc::new(move || device.open()), history: History::default(), description })
@@ -152,14 +166,27 @@ impl Session {
         weights: &Arc<dyn Weights>,
         home: Option<SocketAddr>,
     ) -> Option<Order> {
-        let mailbox = Mailbox { plan: assignment.plan, stage: assignment.stage };
+        let Assignment { plan, stage: seat, .. } = assignment;
+        let address = |text: &String| text.parse().ok().or(home);
+        let addresses: Vec<_> = assignment.rank_addresses.iter().map(address).collect();
+        let work = postcard::from_bytes::<Work>(&assignment.work);
+        let Some(work) = work.ok().filter(|(shard, ..)| shard.is_sound() && shard.ranks == addresses.len())
+        else {
+            self.report(Kind::Failure(Failure { plan, cause: "the assignment is malformed".into() }));
+            return orders.next().await;
+        };
+        let Shard { rank, ranks, .. } = work.0;
+        let mailbox = Mailbox { plan, stage: seat + rank as u32 };
         let mut inbox = self.node.inbox(mailbox);
-        let next = assignment.next_address.parse().ok().or(home);
-        let (outlet, carry) = self.node.link(next, Mailbox { stage: mailbox.stage + 1, ..mailbox });
-        let release = Release { node: self.node.clone(), mailbox, released: Arc::default() };
+        // Only the first rank sends frames.
+        let next = address(&assignment.next_address).filter(|_| rank == 0);
+        let (outlet, carry) = self.node.link(next, Mailbox { plan, stage: seat + ranks as u32 });
+        let (sums, ranks, closers) = ranks::join(&self.node, plan, seat, rank, &addresses);
+        let release = Release { node: self.node.clone(), mailbox, closers, released: Arc::default() };
         let (session, weights, released) = (self.clone(), weights.clone(), release.released.clone());
         let mut thread = tokio::task::spawn_blocking(move || -> Result<Infallible> {
-            session.load(&assignment, &*weights, &released)?.run(&mut inbox, &outlet)
+            let stage = session.load(&assignment, work, (sums, ranks), &*weights, &released)?;
+            if rank == 0 { stage.lead(&mut inbox, &outlet) } else { stage.follow() }
         });
         let cause = tokio::select! {
             biased;
@@ -181,11 +208,14 @@ impl Session {
         }
     }
 
-    fn load(&self, assignment: &Assignment, weights: &dyn Weights, released: &AtomicBool) -> Result<Stage> {
-        let &Assignment { plan, stage, .. } = assignment;
-        let work = postcard::from_bytes::<(Shard, Limits, KvType, Verify)>(&assignment.work);
-        let (shard, limits, kv, verify) = (work.ok().filter(|work| work.0.is_sound()))
-            .ok_or_else(|| Error::Other("the assignment is malformed".into()))?;
+    fn load(
+        &self,
+        &Assignment { plan, stage: seat, .. }: &Assignment,
+        (shard, limits, kv, verify): Work,
+        (peers, mut ranks): (Sums, Ranks),
+        weights: &dyn Weights,
+        released: &AtomicBool,
+    ) -> Result<Stage> {
         let (spec, layers) = (&shard.spec, &shard.layers);
         let (mut source, mut loaded_bytes) = (weights.open(shard.pieces()), 0);
         let mut fetch = move |piece: &Piece| {
@@ -203,14 +233,25 @@ impl Session {
             Box::new(Audited::new((self.worker.open)()?, verify, self.worker.history(), report));
         let program = build_program(&mut *backend, &shard, kv, &mut fetch)?;
         drop(fetch);
-        let checks_input = verify != Verify::Off && program.input.is_some();
+        let sum = |op: &Op| if let Op::Sum { name, .. } = op { Some(name.clone()) } else { None };
+        let sums = program.ops.iter().filter_map(sum).collect();
+        // Loading takes as long as it takes, but a backend's own waits are bounded.
+        ranks.gather(())?;
+        if !ranks.is_alone() {
+            backend.join(Box::new(peers))?;
+        }
         backend.prepare(program, limits)?;
+        let queue_depth = ranks.gather(backend.queue_depth())?.into_iter().fold(usize::MAX, usize::min);
         tracing::info!(worker = self.worker.name, "layers {} to {} are loaded", layers.start, layers.end - 1);
         self.report(Kind::Ready(Ready { plan, allocated_bytes: backend.allocated() }));
         Ok(Stage {
-            index: stage,
+            seat,
+            first: layers.start == 0,
             last: layers.end == spec.layers.len(),
-            checks_input,
+            checked: verify != Verify::Off,
+            sums,
+            ranks,
+            queue_depth,
             backend,
             tables: PageTables::new(limits, spec.vocab),
         })
@@ -221,6 +262,7 @@ impl Session {
 struct Release {
     node: Node,
     mailbox: Mailbox,
+    closers: [Closer; 2],
     released: Arc<AtomicBool>,
 }
 
@@ -228,5 +270,6 @@ impl Drop for Release {
     fn drop(&mut self) {
         self.released.store(true, Ordering::Relaxed);
         self.node.close_inbox(self.mailbox);
+        self.closers.iter().for_each(Closer::close);
     }
 }

@@ -1,32 +1,49 @@
-//! A loaded stage: takes frames, runs them on its backend, and passes them on.
+//! A loaded stage: takes frames, runs them on the backends of its ranks, and passes them on.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::time::{Duration, Instant};
 
 use tandem_kernels::{Backend, Output, PageTables};
-use tandem_step::Fault;
+use tandem_step::{Fault, Sequence, Steering, Step};
 use tandem_transport::{Cargo, Frame, Inbox, Outlet};
 
 use crate::Result;
+use crate::ranks::{Cue, Ranks, Verdict, blame};
 
+/// Long enough for the coordinator to answer a result with a step, and shorter than a step on a GPU.
+const TURNAROUND: Duration = Duration::from_micros(200);
+
+/// One rank's part in it.
 pub(crate) struct Stage {
-    pub index: u32,
+    /// Of the first rank.
+    pub seat: u32,
+    pub first: bool,
     pub last: bool,
-    pub checks_input: bool,
+    pub checked: bool,
+    /// The names of the program's sums.
+    pub sums: Vec<String>,
     pub backend: Box<dyn Backend>,
     pub tables: PageTables,
+    pub ranks: Ranks,
+    /// The least of all ranks.
+    pub queue_depth: usize,
 }
 
 impl Stage {
-    /// Runs until the link is closed or something fails. The device is given the next step, if there is
-    /// one, before the host waits for the last.
-    pub fn run(mut self, inbox: &mut Inbox, outlet: &Outlet) -> Result<Infallible> {
+    /// Runs the first rank until the link is closed or something fails. The device is given the next step, if
+    /// there is one, before the host waits for the last.
+    pub fn lead(mut self, inbox: &mut Inbox, outlet: &Outlet) -> Result<Infallible> {
         let mut running = VecDeque::new();
         loop {
-            if running.is_empty() || (running.len() < self.backend.queue_depth() && !inbox.is_empty()) {
+            if running.is_empty() || (running.len() < self.queue_depth && self.has_more(inbox)) {
                 let frame = inbox.blocking_receive()?;
                 if let Cargo::Step(step) = &frame.cargo {
-                    self.backend.submit(&self.tables.admit(step)?, &frame.rows, &[])?;
+                    let batch = self.tables.admit(step)?;
+                    if !self.ranks.is_alone() {
+                        self.ranks.cue(Some(Cue::Submit(unsteered(step))))?;
+                    }
+                    self.backend.submit(&batch, &frame.rows, &[])?;
                 }
                 running.push_back(frame);
             } else if let Some(frame) = running.pop_front() {
@@ -35,20 +52,59 @@ impl Stage {
         }
     }
 
+    /// Runs any other rank.
+    pub fn follow(mut self) -> Result<Infallible> {
+        loop {
+            match self.ranks.cue(None)? {
+                Cue::Submit(step) => self.backend.submit(&self.tables.admit(&step)?, &[], &[])?,
+                Cue::Collect => drop(self.collect()?),
+            }
+        }
+    }
+
+    /// An only stage is sent its next step in answer to its last result, so that is worth a short wait.
+    fn has_more(&self, inbox: &Inbox) -> bool {
+        let start = Instant::now();
+        while self.first && self.last && inbox.is_empty() && start.elapsed() < TURNAROUND {
+            std::thread::yield_now();
+        }
+        !inbox.is_empty()
+    }
+
+    /// This rank's output, and every rank's verdict.
+    fn collect(&mut self) -> Result<(Output, Vec<Verdict>)> {
+        let mut output = self.backend.collect()?;
+        let (faults, sums) = (std::mem::take(&mut output.faults), std::mem::take(&mut output.sums));
+        let verdicts =
+            self.ranks.gather(Verdict { faults, sums, queue_depth: self.backend.queue_depth() })?;
+        self.queue_depth = verdicts.iter().map(|verdict| verdict.queue_depth).fold(usize::MAX, usize::min);
+        Ok((output, verdicts))
+    }
+
     fn finish(&mut self, frame: Frame) -> Result<Frame> {
         if !matches!(frame.cargo, Cargo::Step(_)) {
             return Ok(frame);
         }
-        let Output { rows, sampled, mut faults, input_sum, rows_sum, .. } = self.backend.collect()?;
-        if self.checks_input && input_sum != frame.rows_sum {
-            faults.insert(0, Fault::Activations);
+        self.ranks.cue(Some(Cue::Collect))?;
+        let (Output { rows, sampled, input_sum, rows_sum, .. }, mut verdicts) = self.collect()?;
+        if self.checked && !self.first && input_sum != frame.rows_sum {
+            verdicts[0].faults.insert(0, Fault::Activations);
         }
-        Ok(if !faults.is_empty() {
-            Frame { cargo: Cargo::Faulted { seat: self.index, faults }, rows: Vec::new(), ..frame }
-        } else if self.last {
-            Frame { cargo: Cargo::Sampled(sampled), rows, ..frame }
-        } else {
-            Frame { rows, rows_sum, ..frame }
+        Ok(match blame(&verdicts, if self.checked { &self.sums } else { &[] }) {
+            Some((rank, faults)) => {
+                let cargo = Cargo::Faulted { seat: self.seat + rank as u32, faults };
+                Frame { cargo, rows: Vec::new(), ..frame }
+            }
+            None if self.last => Frame { cargo: Cargo::Sampled(sampled), rows, ..frame },
+            None => Frame { rows, rows_sum, ..frame },
         })
     }
+}
+
+/// Only the first rank draws, so the others need no masks.
+fn unsteered(step: &Step) -> Step {
+    let mut step = step.clone();
+    let draws = step.sequences.iter_mut().flat_map(|Sequence { draws, .. }| draws);
+    draws.for_each(|draw| draw.steering = Steering::default());
+    step
 }

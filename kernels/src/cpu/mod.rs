@@ -26,6 +26,7 @@ mod recurrence;
 mod routing;
 mod scratch;
 mod simd;
+mod sizes;
 mod state;
 mod taps;
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod packing;
 mod prepared;
 mod ranks;
 mod recording;
+mod sizes;
 mod staging;
 mod step;
 #[cfg(test)]
@@ -79,16 +80,9 @@ impl Cuda {
         gpu.copy(to, from, bytes).and_then(|()| gpu.synchronize())?;
         let start = Instant::now();
         (0..COPIES).try_for_each(|_| gpu.copy(to, from, bytes)).and_then(|()| gpu.synchronize())?;
-        Ok(Probe {
-            bandwidth: (2 * COPIES * bytes) as f64 / start.elapsed().as_secs_f64(),
-            description: gpu.name()?,
-            memory_pool: gpu.uuid()?,
-            free_memory: free as u64,
-            reserve: RESERVE,
-            weight_growth: 1.02,
-            // Enough jobs to keep each processor busy to the end, and enough rows for each expert.
-            prefill_rows: if gpu.target.hopper { 4096 } else { 1024 },
-        })
+        let bandwidth = (2 * COPIES * bytes) as f64 / start.elapsed().as_secs_f64();
+        let probe = Self::describe(gpu.target.architecture, gpu.target.processors, free as u64, bandwidth);
+        Ok(Probe { description: gpu.name()?, memory_pool: gpu.uuid()?, hardware: gpu.uuid()?, ..probe })
     }
 }
 
