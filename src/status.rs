@@ -54,6 +54,7 @@ pub fn run(args: Args) -> Result<()> {
     for stage in status.stages.iter().filter(|stage| !stage.kernels.is_empty()) {
         writeln!(out, "kernels on {}: {}", stage.worker, stage.kernels.join("; "))?;
     }
+    status.reasons.iter().try_for_each(|reason| writeln!(out, "{reason}"))?;
     if !status.spare.is_empty() {
         writeln!(out, "spare: {}", status.spare.join(", "))?;
     }
@@ -109,12 +110,15 @@ fn activity(status: &Status, now: u64) -> String {
 
 /// One line for each stage.
 pub fn plan(status: &Status) -> String {
-    let line = |StageStatus { worker, device, layers, weight_bytes, kv_bytes, .. }: &StageStatus| {
-        let (weights, kv) = (HumanBytes(*weight_bytes), HumanBytes(*kv_bytes));
+    let line = |stage: &StageStatus| {
+        let StageStatus { worker, device, layers, ranks, share, .. } = stage;
+        let [weights, kv, planned, held] =
+            [stage.weight_bytes, stage.kv_bytes, stage.planned_bytes, stage.allocated_bytes].map(HumanBytes);
+        let share = if *ranks > 1 { format!("{:.0}% of ", 100.0 * share) } else { String::new() };
+        let held = if held.0 > 0 { format!("; {held} in all, of {planned} planned") } else { String::new() };
+        let (first, last) = (layers.start, layers.end - 1);
         format!(
-            "layers {}-{} on {worker}, {device}: {weights} of weights, {kv} of KV\n",
-            layers.start,
-            layers.end - 1
+            "{share}layers {first}-{last} on {worker}, {device}: {weights} of weights, {kv} of KV{held}\n"
         )
     };
     status.stages.iter().map(line).collect()

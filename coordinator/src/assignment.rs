@@ -71,6 +71,13 @@ pub(crate) struct Assigner {
     settings: Settings,
 }
 
+impl Placement {
+    pub fn has_seats_of(&self, other: &Self) -> bool {
+        let seat = |Seat { member, status, .. }: &Seat| (*member, status.layers.clone());
+        self.seats.iter().map(seat).eq(other.seats.iter().map(seat))
+    }
+}
+
 impl Assigner {
     pub fn new(model: Arc<Model>, settings: &Settings) -> Self {
         Self { model, settings: settings.clone() }

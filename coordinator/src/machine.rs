@@ -230,7 +230,10 @@ impl Machine {
                 self.heard_from(member);
             }
             Kind::Kernels(kernels) if kernels.plan == id => self.status.stages[seat].kernels = kernels.names,
-            Kind::Ready(ready) if ready.plan == id => self.loaded(member),
+            Kind::Ready(ready) if ready.plan == id => {
+                self.status.stages[seat].allocated_bytes = ready.allocated_bytes;
+                self.loaded(member);
+            }
             Kind::Failure(failure) if failure.plan == id => self.fail(Some(member), failure.cause),
             _ => (),
         }

@@ -18,6 +18,9 @@ pub struct Status {
     pub stages: Vec<StageStatus>,
     /// Workers that have joined and hold no layers.
     pub spare: Vec<String>,
+    /// Sentences that say why the plan is as it is.
+    #[serde(default)]
+    pub reasons: Vec<String>,
     pub quarantined: Vec<Quarantine>,
     pub links: Vec<LinkStatus>,
     pub verify: Verify,

@@ -69,7 +69,7 @@ impl Machine {
         self.actions
             .extend(seats.iter().map(|seat| Action::Order(seat.member, Some(seat.assignment.clone()))));
         (self.status.state, self.status.detail) = (State::Loading, "the model is loading".into());
-        self.status.context = placement.context;
+        (self.status.context, self.status.reasons) = (placement.context, placement.reasons.clone());
         self.status.stages = seats.iter().map(|seat| seat.status.clone()).collect();
         // A device that hangs takes no more orders, which is how it is found.
         let wait = if self.stalled { STEP_WAIT } else { LOAD_WAIT };
@@ -94,6 +94,7 @@ impl Machine {
             self.down_since.get_or_insert(self.now);
         }
         (self.status.state, self.status.stages) = (State::Waiting, Vec::new());
+        self.status.reasons.clear();
         self.status.detail = incident.map(Incident::to_string).unwrap_or_default();
     }
 
@@ -153,8 +154,12 @@ impl Machine {
                 let due = |new: Placement| {
                     if new.context < old.context { Duration::MAX } else { self.now + TAKE_UP }
                 };
-                let due =
-                    self.place().ok().filter(helps).map(|new| due(new).min(better.unwrap_or(Duration::MAX)));
+                let new = self.place().ok();
+                // Its reasons cover the workers that have joined since.
+                if let Some(same) = new.as_ref().filter(|new| new.has_seats_of(old)) {
+                    self.status.reasons.clone_from(&same.reasons);
+                }
+                let due = new.filter(helps).map(|new| due(new).min(better.unwrap_or(Duration::MAX)));
                 self.plan().into_iter().for_each(|plan| plan.better = due);
             }
         }

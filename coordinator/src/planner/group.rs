@@ -69,11 +69,14 @@ pub(crate) struct Memory {
 /// Each rank's share and backend, and whether they share the head.
 type Shape = (Vec<(u8, usize)>, bool);
 
+/// The ranks, and how they share.
+type Choice = (Vec<usize>, Sharing);
+
 /// Everything that has been worked out so far.
 #[derive(Default)]
 pub(super) struct Groups {
     parts: RefCell<HashMap<Shape, Rc<Parts>>>,
-    groups: RefCell<HashMap<(Vec<usize>, Sharing), Rc<Group>>>,
+    groups: RefCell<HashMap<Choice, Rc<Group>>>,
 }
 
 impl Memory {

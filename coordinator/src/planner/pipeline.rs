@@ -23,7 +23,7 @@ const BALANCING_ROUNDS: usize = 8;
 pub(super) type Order = [Vec<usize>];
 
 /// In seconds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Speed {
     /// For a generated token, and for each position before it.
     token: f64,
@@ -64,7 +64,7 @@ impl Planner<'_> {
         let used = order.concat();
         let offered = |&device: &usize| self.memory(device, &used) + demand.bonus;
         let memory: Vec<Vec<f64>> = order.iter().map(|ranks| ranks.iter().map(offered).collect()).collect();
-        let total = memory.iter().flatten().sum();
+        let total: f64 = memory.iter().flatten().sum();
         let one = Limits { rows: 0, pages: 0, slots: 1, snapshots: 0 };
         let whole = self.alone(used[0]).memory(0, &(0..self.layers()), &one);
         // No backend keeps weights in half the room that another does, but for floats, and none in a third.
