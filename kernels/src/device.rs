@@ -86,7 +86,7 @@ fn host_probe(how: &str, threads: usize, bandwidth: f64) -> Probe {
         bandwidth,
         // Between what a core with AVX2 and one with AVX-512 were measured at.
         compute: 4e11 * threads as f64,
-        bus: (1e-6, 5e9),
+        bus: (3e-6, 5e9),
         sizes: Cpu::sizes(),
         prefill_rows: 256,
     }

@@ -2,7 +2,7 @@
 
 use super::group::Sharing;
 use super::pipeline::{ANSWER, PROMPT};
-use super::search::WORTHWHILE;
+use super::search::{LEAST_SAVING, WORTHWHILE};
 use super::{Plan, Planner, Split, Stage};
 
 /// Spare workers beyond so many are only counted.
@@ -93,9 +93,9 @@ impl Planner<'_> {
         let ([alone, _], [shared, sums]) = (self.tensor_seconds(&pair[..1]), self.tensor_seconds(pair));
         let cause = if self.devices[pair[0]].backend != self.devices[pair[1]].backend {
             "they are different kinds of device".into()
-        } else if alone - shared < sums {
+        } else if alone - shared < sums + LEAST_SAVING {
             let saved = duration((alone - shared).max(0.0));
-            format!("it would save {saved} a token, and their link would add {} for sums", duration(sums))
+            format!("it would save only {saved} a token, and its sums would take {}", duration(sums))
         } else {
             self.seconds(&[pair.into()]).map_or("the model would not fit them".into(), |seconds| {
                 format!("with its sums over prompts, a request would take {}", duration(seconds))

@@ -14,6 +14,8 @@ pub(super) const WORTHWHILE: f64 = 0.98;
 /// Stages are added until so many in a row have not helped.
 const PATIENCE: usize = 2;
 const MOST_RANKS: usize = 8;
+/// Seconds that a rank must save for each token. Less than this is lost in waking it.
+pub(super) const LEAST_SAVING: f64 = 250e-6;
 
 /// Gives the time of a request, if the model fits.
 type Trial<'a> = &'a mut dyn FnMut(&Order) -> Option<f64>;
@@ -130,7 +132,7 @@ impl Planner<'_> {
     fn paying(&self, devices: &[usize]) -> usize {
         let most = devices.len().min(MOST_RANKS);
         let seconds = |ranks: usize| self.tensor_seconds(&devices[..ranks]).iter().sum::<f64>();
-        (1..most).find(|&ranks| seconds(ranks + 1) >= seconds(ranks)).unwrap_or(most)
+        (1..most).find(|&ranks| seconds(ranks + 1) + LEAST_SAVING > seconds(ranks)).unwrap_or(most)
     }
 
     /// What a token would take if `ranks` could share every layer exactly: to read weights, and for sums.
