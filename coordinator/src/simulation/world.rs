@@ -54,6 +54,8 @@ impl Setup {
             context: self.limits.pages * PAGE_TOKENS
                 / if self.shrinks && used == self.needed { 2 } else { 1 },
             cost: 0.8f64.powi(used as i32),
+            speed: Default::default(),
+            reasons: Vec::new(),
         })
     }
 }
