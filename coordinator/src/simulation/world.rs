@@ -39,7 +39,13 @@ impl Setup {
         let offered = members.0.len();
         if offered < self.needed {
             let (needed, offered) = ((self.needed as u64) << 30, (offered as u64) << 30);
-            return Err(PlanError::DoesNotFit { context: 1, needed, offered, fits: None });
+            return Err(PlanError::DoesNotFit {
+                context: 1,
+                short: needed - offered,
+                offered,
+                devices: 1,
+                fits: None,
+            });
         }
         let used = if self.settings.split == Split::Auto { offered.min(self.needed + 1) } else { offered };
         let seat = |(seat, (&member, details)): (u32, (_, &Member))| Seat {
