@@ -86,6 +86,12 @@ pub trait Backend: Send {
         Err(Error::Unsupported("a plain kernel".into()))
     }
 
+    /// Whether it may round a quantized matrix's inputs, in groups of 32, to steps of a 127th of the group's peak
+    /// or of twice the RMS of the row's peaks, whichever is less. Audits otherwise hold it to f16.
+    fn rounds_to_bytes(&self) -> bool {
+        false
+    }
+
     /// The bytes that it holds on the device.
     fn allocated(&self) -> u64 {
         0

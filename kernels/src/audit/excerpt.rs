@@ -13,7 +13,9 @@ use crate::{Matrix, Parts, Vector};
 const ROWS: usize = 32;
 /// Of an expert, one row in this many, because a model has thousands of them.
 const EXPERT_SHARE: usize = 128;
-const EXPERT_ROWS: usize = 4;
+/// A row's choices have their gates' outputs between them, but all add to the same rows of the residual.
+const FEWEST_GATES: usize = 4;
+const FEWEST_DOWNS: usize = 16;
 /// The fewest values kept of each token's embedding.
 const SPAN: usize = 32;
 
@@ -86,10 +88,12 @@ impl KeptMatrix {
     pub fn new(name: &str, parts: Parts, whole: bool) -> Self {
         // Rows differ from layer to layer, but not among the experts of one, whose outputs are summed.
         let layer = name.split('.').find_map(|part| part.parse().ok()).unwrap_or(0);
+        let share = |expert: &Tensor, fewest| (expert.rows() / EXPERT_SHARE).clamp(fewest, ROWS);
         let excerpt = |tensor: &Tensor| match parts {
             _ if whole => Excerpt::whole(tensor),
             Parts::Stacked(_) | Parts::Gated(_) => Excerpt::sample(tensor, ROWS, layer),
-            _ => Excerpt::sample(tensor, (tensor.rows() / EXPERT_SHARE).clamp(EXPERT_ROWS, ROWS), layer),
+            Parts::GatedExperts(_) => Excerpt::sample(tensor, share(tensor, FEWEST_GATES), layer),
+            Parts::Experts(_) => Excerpt::sample(tensor, share(tensor, FEWEST_DOWNS), layer),
         };
         let table = if whole { Excerpt::whole } else { Excerpt::spans };
         Self {

@@ -94,6 +94,8 @@ impl Finding {
 pub struct Case<'a> {
     pub tap: Tap,
     pub phase: Phase,
+    /// [`crate::Backend::rounds_to_bytes`]
+    pub bytes: bool,
     pub sequence: &'a Sequence,
     /// The row's place in the sequence's rows.
     pub offset: usize,
@@ -126,13 +128,13 @@ impl Judge<'_> {
                 self.embed(table, scale, output)
             }
             (&Op::Project { norm, matrix, bias, .. }, Recording::Product { input, output }) => {
-                self.project(&self.normed(norm, input, self.case.phase)?, matrix, bias, output)
+                self.project(&self.normed(norm, input)?, matrix, bias, output)
             }
             (&Op::Gate { norm, matrix, .. }, Recording::Product { input, output }) => {
-                self.gate(&self.normed(norm, input, self.case.phase)?, matrix, 0, output)
+                self.gate(&self.normed(norm, input)?, matrix, 0, 1.0, output)
             }
             (&Op::Sample { norm, matrix, .. }, Recording::Product { input, output }) => {
-                let logits = self.project(&self.normed(norm, input, Phase::Decode)?, matrix, None, output)?;
+                let logits = self.project(&self.normed(norm, input)?, matrix, None, output)?;
                 Ok(logits.and(self.draw(output)))
             }
             (&Op::Accumulate { matrix, .. }, Recording::Accumulate { input, residual }) => {

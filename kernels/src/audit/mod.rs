@@ -12,27 +12,26 @@ mod mixers;
 mod products;
 mod schedule;
 mod self_test;
+mod verdict;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use rayon::prelude::*;
-use tandem_step::{DECODE_ROWS, Fault, LAST_SAMPLED, Limits, Phase, Sequence, Verify};
+use tandem_step::{DECODE_ROWS, Fault, Limits, Phase, Verify};
 
 use self::excerpt::{Kept, KeptMatrix, stored_sum};
 pub use self::history::{History, Standing};
-use self::judge::{Case, Finding, Judge};
 use self::schedule::{Schedule, Uses, all_taps, label};
+use self::verdict::Running;
 use crate::{
-    Backend, Batch, Error, Matrix, Op, Output, PageTables, Parts, Peers, Program, Recording, Result, Tap,
-    Vector,
+    Backend, Batch, Error, Matrix, Op, Output, PageTables, Parts, Peers, Program, Result, Tap, Vector,
 };
 
 /// The share of its time that prefill spends on audits beyond those that are due. On a slow device, that is
 /// enough for every step.
 const PREFILL_ALLOWANCE: f64 = 0.005;
-/// More taps than a sampled audit has, which are worth handing to other threads.
-const MANY_TAPS: usize = 64;
+/// Seconds: about what recording costs a GPU, which the host cannot time.
+const TAP_COST: f64 = 0.001;
 
 pub struct Audited {
     device: Box<dyn Backend>,
@@ -54,17 +53,6 @@ pub struct Audited {
     /// Seconds.
     prefill_credit: f64,
     busy_since: Instant,
-}
-
-/// A batch that the device has.
-struct Running {
-    phase: Phase,
-    uses: Uses,
-    taps: Vec<Tap>,
-    /// Only if it has taps.
-    sequences: Vec<Sequence>,
-    /// Each draw's row and slot.
-    draws: Vec<(usize, usize)>,
 }
 
 impl Audited {
@@ -143,10 +131,19 @@ impl Audited {
         let (program, known) = (self.program.as_ref().expect("it is prepared"), self.schedule.variants.len());
         let uses = self.schedule.uses(&*self.device, program, batch);
         let taps = taps(&mut self.schedule, program, batch, &uses);
+        let started = Instant::now();
         if self.running.is_empty() {
-            self.busy_since = Instant::now();
+            self.busy_since = started;
         }
         self.device.submit(batch, input, &taps)?;
+        if !taps.is_empty() {
+            tracing::debug!(
+                "{:?} with {} taps was submitted in {:.2?}",
+                batch.phase(),
+                taps.len(),
+                started.elapsed()
+            );
+        }
         self.running.push_back(Running {
             phase: batch.phase(),
             uses,
@@ -168,77 +165,6 @@ impl Audited {
         let kernels = self.kernels();
         (self.report)(kernels);
     }
-
-    fn case<'a>(&self, running: &'a Running, output: &'a Output, tap: Tap) -> Case<'a> {
-        let (mut sequences, mut offset) = (running.sequences.iter(), tap.row);
-        let sequence = loop {
-            let sequence = sequences.next().expect("the row is in the batch");
-            match offset.checked_sub(sequence.tokens.len()) {
-                Some(later) => offset = later,
-                None => break sequence,
-            }
-        };
-        let token = match sequence.tokens[offset] {
-            LAST_SAMPLED => self.last_sampled[sequence.slot as usize],
-            token => Some(token),
-        };
-        // A draw from logits that are not finite is missing from the list.
-        let draw =
-            running.draws.iter().position(|draw| draw.0 == tap.row).filter(|_| output.faults.is_empty());
-        // Decode rounds so little that a few outputs show as much as many do in prefill.
-        let few =
-            (self.verify == Verify::Standard && running.phase == Phase::Decode).then(|| fastrand::usize(..));
-        let sampled = draw.and_then(|draw| output.sampled.get(draw));
-        Case { tap, phase: running.phase, sequence, offset, token, sampled, few }
-    }
-
-    /// Returns the faults that it finds.
-    fn audit(&mut self, running: &Running, output: &Output, recordings: &[Recording]) -> Vec<Fault> {
-        let (program, kept) = (self.program.as_ref().expect("it is prepared"), &self.kept);
-        let judges: Vec<_> = running
-            .taps
-            .iter()
-            .map(|&tap| Judge { program, kept, case: self.case(running, output, tap) })
-            .collect();
-        let cases = judges.par_iter().zip(recordings).with_min_len(if judges.len() > MANY_TAPS {
-            1
-        } else {
-            usize::MAX
-        });
-        let judgements: Vec<_> = cases.map(|(judge, recording)| judge.judge(recording)).collect();
-        if let Some(Err(fault)) = judgements.iter().find(|judgement| judgement.is_err()) {
-            return vec![fault.clone()];
-        }
-        let findings: Vec<(&Case, Finding)> =
-            judges.iter().map(|judge| &judge.case).zip(judgements.into_iter().flatten()).collect();
-
-        let mut faults = Vec::new();
-        for (index, ops) in running.uses.iter() {
-            let own: Vec<_> =
-                findings.iter().filter(|(case, _)| ops.binary_search(&case.tap.op).is_ok()).collect();
-            if own.is_empty() || self.failed.iter().any(|failed| failed.0 == *index) {
-                continue;
-            }
-            let (variant, all) =
-                (&mut self.schedule.variants[*index], Finding::of_any(own.iter().map(|own| own.1).collect()));
-            self.history.note(&variant.label(), all);
-            if let Some((case, finding)) = own.into_iter().find(|own| own.1.failed()) {
-                let fault = Fault::Kernel {
-                    kernel: variant.name.clone(),
-                    site: program.ops[case.tap.op].site(|matrix| &kept.matrix(matrix).name).into(),
-                    position: case.position() as u32,
-                    error: finding.error,
-                    suspect_steps: self.steps - variant.suspect_since.unwrap_or(self.steps),
-                };
-                self.failed.push((*index, faults.push_mut(fault).clone()));
-            } else if all.is_sharp() {
-                variant.suspect_since = None;
-            } else {
-                self.schedule.doubt(*index);
-            }
-        }
-        faults
-    }
 }
 
 impl Backend for Audited {
@@ -248,10 +174,8 @@ impl Backend for Audited {
         }
         // The device's own checksums start from what it has packed. This one covers the time until then.
         let sum = stored_sum(parts);
-        let (kept, matrix) = (
-            KeptMatrix::new(name, parts, self.verify == Verify::Full),
-            self.device.load_matrix(name, parts)?,
-        );
+        let kept = KeptMatrix::new(name, parts, self.verify == Verify::Full);
+        let matrix = self.device.load_matrix(name, parts)?;
         if stored_sum(parts) != sum {
             return Err(Error::Device(format!(
                 "the weights {name} changed in memory while they were loaded"
@@ -274,7 +198,7 @@ impl Backend for Audited {
     fn prepare(&mut self, mut program: Program, limits: Limits) -> Result<()> {
         program.checked = self.verify != Verify::Off;
         self.device.prepare(program.clone(), limits)?;
-        if !program.checked || self.device.kernel(0, Phase::Decode, 1).is_empty() {
+        if !program.checked {
             self.report_kernels();
             return Ok(());
         }
@@ -321,6 +245,7 @@ impl Backend for Audited {
         // A kernel is not to blame for what it made of damaged bytes.
         if !recordings.is_empty() && output.faults.iter().all(|fault| matches!(fault, Fault::NotFinite(_))) {
             faults.extend(self.audit(&running, &output, &recordings));
+            tracing::debug!("{} taps were judged in {:.2?}", recordings.len(), collected.elapsed());
         }
         let clean = output.faults.is_empty();
         for (index, &(_, slot)) in running.draws.iter().enumerate() {
@@ -333,7 +258,9 @@ impl Backend for Audited {
         }
         if running.phase == Phase::Prefill {
             let earned = PREFILL_ALLOWANCE * (collected - self.busy_since).as_secs_f64();
-            self.prefill_credit += earned - collected.elapsed().as_secs_f64();
+            let spent =
+                if recordings.is_empty() { 0.0 } else { TAP_COST + collected.elapsed().as_secs_f64() };
+            self.prefill_credit += earned - spent;
         }
         (self.steps, self.busy_since) = (self.steps + 1, collected);
         if self.running.is_empty() && !self.failed.is_empty() {
@@ -372,6 +299,10 @@ impl Backend for Audited {
     fn use_plain(&mut self, ops: &[usize], phase: Phase) -> Result<()> {
         self.schedule.forget_uses();
         self.device.use_plain(ops, phase)
+    }
+
+    fn rounds_to_bytes(&self) -> bool {
+        self.device.rounds_to_bytes()
     }
 
     fn allocated(&self) -> u64 {

@@ -4,8 +4,10 @@
 //! Its variance follows from the row's own weights and inputs, so outliers widen the tolerance only where they
 //! widen the error. Such a sum passes `k` standard deviations with a probability below `2 exp(-k² / 2)`.
 
+use std::cmp::Reverse;
+
 use rayon::prelude::*;
-use tandem_step::{Fault, Phase};
+use tandem_step::Fault;
 
 use super::judge::{Finding, HALF_ROUNDING, HALF_SMALLEST, Judge, Judgement, Wanted};
 use crate::reference::plain::{dot, normed, peak, route, silu};
@@ -15,8 +17,8 @@ use crate::{Matrix, Mixture, Norm, Vector};
 const DEVIATIONS: f32 = 8.0;
 /// Values that share a scale.
 const GROUP: usize = 32;
-/// What [`super::judge::Case::few`] takes of an excerpt.
-const FEW: usize = 8;
+/// Of an excerpt's outputs, a sampled audit takes the last, and this many each of the largest and of the others.
+const FEW: usize = 3;
 /// The weights that are worth handing to another thread.
 const TASK: usize = 1 << 18;
 
@@ -28,12 +30,11 @@ pub struct Input {
 }
 
 impl Input {
-    /// Only prefill may round to eight bits, and then not the groups that are large for their row.
-    fn new(values: Vec<f32>, phase: Phase) -> Self {
+    fn new(values: Vec<f32>, bytes: bool) -> Self {
         let peaks: Vec<f32> = values.chunks(GROUP).map(peak).collect();
         let large = 2.0 * (dot(&peaks, &peaks) / peaks.len() as f32).sqrt();
         let variances = values.chunks(GROUP).zip(peaks).map(|(group, peak)| {
-            let step = if phase == Phase::Prefill { peak.min(large) / 127.0 } else { 0.0 };
+            let step = if bytes { peak.min(large) / 127.0 } else { 0.0 };
             let squares = dot(group, group) + GROUP as f32 * HALF_SMALLEST.powi(2);
             [squares * HALF_ROUNDING.powi(2), step * step / 12.0]
         });
@@ -52,24 +53,33 @@ impl Input {
 }
 
 impl Judge<'_> {
-    pub fn normed(&self, norm: Norm, row: &[f32], phase: Phase) -> Result<Input, Fault> {
+    pub fn normed(&self, norm: Norm, row: &[f32]) -> Result<Input, Fault> {
         // A row whose squares overflow has no right result.
         let epsilon = if dot(row, row).is_finite() { norm.epsilon } else { f32::NAN };
-        Ok(Input::new(normed(row, self.kept.vector(norm.weight)?, epsilon), phase))
+        Ok(Input::new(normed(row, self.kept.vector(norm.weight)?, epsilon), self.case.bytes))
     }
 
-    /// Outputs of the matrix's `part`th tensor, each with its row. Tensors of one shape give the same rows.
-    fn outputs(&self, input: &Input, matrix: Matrix, part: usize) -> Result<Vec<(usize, Wanted)>, Fault> {
+    /// Outputs of the matrix's `part`th tensor, each with its row. The largest of what was `found` for each row stand
+    /// furthest above rounding. Tensors of one shape give the same rows for the same `found`.
+    fn outputs(
+        &self,
+        input: &Input,
+        (matrix, part): (Matrix, usize),
+        found: impl Fn(usize) -> f32,
+    ) -> Result<Vec<(usize, Wanted)>, Fault> {
         let matrix = self.kept.matrix(matrix);
         let excerpt = &matrix.excerpts[part];
-        let (stride, last) = (excerpt.rows.len().div_ceil(FEW), excerpt.rows.len() - 1);
-        let picked =
-            |&index: &usize| self.case.few.is_none_or(|few| index % stride == few % stride) || index == last;
+        let mut picked: Vec<usize> = (0..excerpt.rows.len()).rev().collect();
+        if let Some(few) = self.case.few.filter(|_| picked.len() > 1 + 2 * FEW) {
+            picked[1..].sort_by_key(|&index| Reverse(found(excerpt.rows[index] as usize).abs().to_bits()));
+            let others = &mut picked[1 + FEW..];
+            others.rotate_left(few % others.len());
+            picked.truncate(1 + 2 * FEW);
+        }
         let output = |index: usize| {
             let wanted = input.times(&matrix.weights(excerpt, index)?, excerpt.is_quantized());
             Ok((excerpt.rows[index] as usize, wanted))
         };
-        let picked: Vec<usize> = (0..=last).filter(picked).collect();
         picked.into_par_iter().with_min_len(TASK / input.values.len()).map(output).collect()
     }
 
@@ -77,25 +87,26 @@ impl Judge<'_> {
         let bias = bias.map(|bias| self.kept.vector(bias)).transpose()?;
         let (mut pairs, mut first) = (Vec::new(), 0);
         for (part, excerpt) in self.kept.matrix(matrix).excerpts.iter().enumerate() {
-            for (row, wanted) in self.outputs(input, matrix, part)? {
-                pairs.push(added(bias.map_or(0.0, |bias| bias[first + row]), found[first + row], wanted));
-            }
+            let ends = |row: usize| [bias.map_or(0.0, |bias| bias[first + row]), found[first + row]];
+            let outputs = self.outputs(input, (matrix, part), |row| ends(row)[1] - ends(row)[0])?;
+            pairs.extend(outputs.into_iter().map(|(row, wanted)| added(ends(row), wanted)));
             first += excerpt.outputs;
         }
         Ok(Finding::of(pairs))
     }
 
-    /// `pair` counts the matrix's gates.
-    pub fn gate(&self, input: &Input, matrix: Matrix, pair: usize, found: &[f32]) -> Judgement {
-        let (gates, ups) =
-            (self.outputs(input, matrix, 2 * pair)?, self.outputs(input, matrix, 2 * pair + 1)?);
-        Ok(Finding::of(gates.into_iter().zip(ups).map(|((row, gate), (_, up))| {
+    /// `pair` counts the matrix's gates. A kernel may keep its results as f16 once they are multiplied by `weight`.
+    pub fn gate(&self, input: &Input, matrix: Matrix, pair: usize, weight: f32, found: &[f32]) -> Judgement {
+        let [gates, ups] =
+            [0, 1].map(|part| self.outputs(input, (matrix, 2 * pair + part), |row| found[row]));
+        Ok(Finding::of(gates?.into_iter().zip(ups?).map(|((row, gate), (_, up))| {
             let open = silu(gate.value);
             let swing =
                 peak(&[-gate.tolerance, gate.tolerance].map(|change| silu(gate.value + change) - open));
             let swing = Wanted { value: open, tolerance: swing }.halved().tolerance;
             let tolerance = (swing * (up.value.abs() + up.tolerance)).hypot(open * up.tolerance);
-            (found[row], Wanted { value: open * up.value, tolerance }.halved())
+            let wanted = Wanted { value: open * up.value, tolerance };
+            (found[row], wanted.times(weight).halved().times(weight.recip()))
         })))
     }
 
@@ -107,7 +118,8 @@ impl Judge<'_> {
     ) -> Judgement {
         let mut sums: Vec<(usize, Wanted)> = Vec::new();
         for &(input, matrix, part, weight) in terms {
-            let outputs = self.outputs(&Input::new(input.to_vec(), self.case.phase), matrix, part)?;
+            let input = Input::new(input.to_vec(), self.case.bytes);
+            let outputs = self.outputs(&input, (matrix, part), |row| after[row] - before[row])?;
             sums.resize(outputs.len(), (0, Wanted { value: 0.0, tolerance: 0.0 }));
             for (sum, (row, wanted)) in sums.iter_mut().zip(outputs) {
                 let Wanted { value, tolerance } = wanted.times(weight);
@@ -115,7 +127,7 @@ impl Judge<'_> {
                     (row, Wanted { value: sum.1.value + value, tolerance: sum.1.tolerance.hypot(tolerance) });
             }
         }
-        Ok(Finding::of(sums.into_iter().map(|(row, wanted)| added(before[row], after[row], wanted))))
+        Ok(Finding::of(sums.into_iter().map(|(row, wanted)| added([before[row], after[row]], wanted))))
     }
 
     /// Each step starts from what the kernel made in the one before, so a near tie in the router is no error.
@@ -126,7 +138,7 @@ impl Judge<'_> {
         logits: &[f32],
         hidden: &[Vec<f32>],
     ) -> Judgement {
-        let input = self.normed(mixture.norm, &residual[0], self.case.phase)?;
+        let input = self.normed(mixture.norm, &residual[0])?;
         let routed = self.project(&input, mixture.router, None, logits)?;
         if !peak(logits).is_finite() {
             return Ok(routed);
@@ -135,7 +147,7 @@ impl Judge<'_> {
         for ((expert, weight), hidden) in route(mixture, logits).into_iter().zip(hidden) {
             let set =
                 mixture.sets.iter().find(|set| set.experts.contains(&expert)).expect("the sets hold all");
-            gated.push(self.gate(&input, set.gate_up, expert - set.experts.start, hidden)?);
+            gated.push(self.gate(&input, set.gate_up, expert - set.experts.start, weight, hidden)?);
             terms.push((hidden.as_slice(), set.down, expert - set.experts.start, weight));
         }
         Ok(routed.and(Finding::of_any(gated)).and(self.accumulate(&terms, residual)?))
@@ -143,6 +155,6 @@ impl Judge<'_> {
 }
 
 /// Compares what was added to `before`, which may be far larger and round it a few times.
-fn added(before: f32, after: f32, wanted: Wanted) -> (f32, Wanted) {
+fn added([before, after]: [f32; 2], wanted: Wanted) -> (f32, Wanted) {
     (after - before, Wanted { tolerance: wanted.tolerance + 8.0 * f32::EPSILON * before.abs(), ..wanted })
 }

@@ -9,7 +9,9 @@ use tandem_step::{DECODE_ROWS, Phase};
 use crate::{Backend, Batch, Op, Program, Tap};
 
 /// A kernel is audited at least once in this many of its steps.
-const PERIOD: u32 = 32;
+const PERIOD: u32 = 56;
+/// The further audits that it may get in that time, while they could not have seen an error of 5%.
+const RETRIES: u32 = 6;
 /// How far past its deepest audit a decode kernel may draw before it is audited again.
 const DECODE_REACH: usize = 256;
 
@@ -19,9 +21,12 @@ pub struct Variant {
     pub name: String,
     /// The first step that has used it since it last passed.
     pub suspect_since: Option<u64>,
+    /// In its last audit.
+    pub saw_too_little: bool,
     /// Counts its audits, which go round its operations.
     turn: usize,
-    untapped_steps: u32,
+    /// Since it was last due.
+    steps: u32,
     /// The greatest position at which it was tapped, unless it has to prove itself anew.
     deepest: Option<usize>,
 }
@@ -38,7 +43,7 @@ impl Variant {
             Phase::Prefill if draws => deepest,
             Phase::Prefill => 2 * deepest,
         };
-        self.untapped_steps >= PERIOD || self.deepest.is_none_or(|deepest| depth > reach(deepest))
+        self.steps >= PERIOD || self.deepest.is_none_or(|deepest| depth > reach(deepest))
     }
 }
 
@@ -109,7 +114,9 @@ impl Schedule {
         let list = || {
             let mut uses: Vec<(usize, Vec<usize>)> = Vec::new();
             for (op, operation) in program.ops.iter().enumerate() {
-                let count = if matches!(operation, Op::Sample { .. }) { draws } else { rows };
+                let samples =
+                    matches!(operation, Op::Sample { .. }) && (phase == Phase::Prefill || draws == 0);
+                let count = if samples { draws } else { rows };
                 let Some(name) = (count > 0).then(|| device.kernel(op, phase, count)) else { continue };
                 let known =
                     variants.iter().position(|variant| variant.phase == phase && variant.name == name);
@@ -118,8 +125,9 @@ impl Schedule {
                         phase,
                         name,
                         suspect_since: None,
+                        saw_too_little: false,
                         turn: 0,
-                        untapped_steps: 0,
+                        steps: 0,
                         deepest: None,
                     });
                     variants.len() - 1
@@ -144,23 +152,19 @@ impl Schedule {
         self.variants.iter_mut().for_each(|variant| variant.deepest = None);
     }
 
-    /// Brings its next audit forward, for when one saw too little.
-    pub fn doubt(&mut self, variant: usize) {
-        let variant = &mut self.variants[variant];
-        variant.untapped_steps = variant.untapped_steps.max(PERIOD - PERIOD / 4);
-    }
-
     /// Counts a step, and taps one operation of each of its kernels if any of them is due, or if it `must`.
     pub fn sampled_taps(&mut self, program: &Program, batch: &Batch, uses: &Uses, must: bool) -> Vec<Tap> {
         let (depth, draws) = (deepest_row(batch).1, batch.draws().next().is_some());
-        uses.iter().for_each(|used| self.variants[used.0].untapped_steps += 1);
-        if !must && !uses.iter().any(|used| self.variants[used.0].is_due(depth, draws)) {
-            return Vec::new();
-        }
+        uses.iter().for_each(|used| self.variants[used.0].steps += 1);
+        let due = must || uses.iter().any(|used| self.variants[used.0].is_due(depth, draws));
         let mut taps = Vec::new();
         for (variant, ops) in uses.iter() {
             let variant = &mut self.variants[*variant];
-            (variant.untapped_steps, variant.deepest) = (0, variant.deepest.max(Some(depth)));
+            if due {
+                (variant.steps, variant.deepest) = (0, variant.deepest.max(Some(depth)));
+            } else if !(std::mem::take(&mut variant.saw_too_little) && variant.steps <= RETRIES) {
+                continue;
+            }
             variant.turn += 1;
             let op = ops[variant.turn % ops.len()];
             taps.extend(self.taps_of(program, batch, op));

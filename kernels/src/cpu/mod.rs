@@ -161,6 +161,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn rounds_to_bytes(&self) -> bool {
+        true
+    }
+
     fn allocated(&self) -> u64 {
         self.arena.total() as u64
     }
