@@ -1,7 +1,10 @@
 //! `tandem serve`
 
-use anyhow::{Context, Result};
-use tandem_api::Text;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tandem_api::{Settings, Text, Tls};
 use tandem_transport::Token;
 use tokio::net::TcpListener;
 
@@ -18,6 +21,22 @@ pub struct Args {
     /// The key that clients must send [default: none on loopback, and a new one elsewhere]
     #[arg(long, env = "TANDEM_API_KEY", value_name = "KEY", hide_env_values = true)]
     api_key: Option<String>,
+    /// Serve with TLS, by this certificate chain in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// How long open answers may still take after SIGTERM or Ctrl-C
+    #[arg(long, default_value_t = 25, value_name = "SECONDS")]
+    drain: u64,
+}
+
+fn tls(certificate: &Path, key: &Path) -> Result<Tls> {
+    let read = |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+    Tls::from_pem(&read(certificate)?, &read(key)?).map_err(|cause| {
+        anyhow!("cannot serve TLS with {} and {}: {cause}", certificate.display(), key.display())
+    })
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -35,11 +54,15 @@ pub fn run(args: Args) -> Result<()> {
         }
         key => key,
     };
+    let tls =
+        args.tls_cert.zip(args.tls_key).map(|(certificate, key)| tls(&certificate, &key)).transpose()?;
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let settings = Settings { api_key, tls, drain: Duration::from_secs(args.drain) };
     let model = args.cluster.open()?;
     let text = Text::open(&model)?;
     tandem_api::install_metrics()?;
     crate::block_on(args.cluster.with(&model, async |coordinator| {
-        eprintln!("Listening on http://{address}");
+        eprintln!("Listening on {scheme}://{address}");
         let watcher = coordinator.clone();
         tokio::spawn(async move {
             let status = crate::cluster::ready(&watcher).await;
@@ -49,8 +72,8 @@ pub fn run(args: Args) -> Result<()> {
             TcpListener::from_std(listener)?,
             coordinator,
             text,
-            api_key,
-            crate::interrupted(),
+            settings,
+            crate::interrupted,
         )
         .await?)
     }))

@@ -3,8 +3,11 @@ use tandem_coordinator::RequestError;
 /// Why a request was refused, or why its answer broke off.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// Unless a protocol has renamed it, the parameter has OpenAI's name.
     #[error("{parameter}: {problem}")]
     Invalid { parameter: String, problem: String },
+    #[error("the server is shutting down")]
+    ShuttingDown,
     #[error(transparent)]
     Cluster(#[from] RequestError),
 }
@@ -13,10 +16,26 @@ impl Error {
     pub(crate) fn invalid(parameter: impl Into<String>, problem: impl ToString) -> Self {
         Self::Invalid { parameter: parameter.into(), problem: problem.to_string() }
     }
+
+    /// With a protocol's own name for the parameter. Each pair is OpenAI's name, then the protocol's.
+    pub(crate) fn renamed(mut self, names: &[(&str, &str)]) -> Self {
+        if let Self::Invalid { parameter, .. } = &mut self
+            && let Some(&(_, name)) = names.iter().find(|(name, _)| name == parameter)
+        {
+            *parameter = name.into();
+        }
+        self
+    }
 }
 
-impl From<tokio::task::JoinError> for Error {
-    fn from(cause: tokio::task::JoinError) -> Self {
-        RequestError::Failed(format!("the request could not be prepared: {cause}")).into()
-    }
+pub(crate) fn ensure(holds: bool, parameter: &str, problem: impl ToString) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::invalid(parameter, problem)) }
+}
+
+/// Does slow work where it holds up no stream.
+pub(crate) async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let failed = |cause| RequestError::Failed(format!("the request could not be prepared: {cause}"));
+    tokio::task::spawn_blocking(work).await.map_err(failed)?
 }

@@ -1,79 +1,113 @@
 //! What every protocol asks for, and the one place where it is checked.
 
-use serde::Serialize;
+use serde_json::Value;
 use tandem_step::{MAX_TOP_LOGPROBS, Sampling};
 
-use crate::Error;
+use crate::error::ensure;
+use crate::{Chat, Error, Text};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_BIASES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub prompt: Prompt,
-    pub sampling: Sampling,
-    /// The answer ends before the first of these that it would contain.
+    pub sampling: SamplingOptions,
+    /// The answer ends before the first of these that it would contain. Reasoning may hold them.
     pub stop: Vec<String>,
-    /// The answer also ends when the context is full.
+    /// Reasoning included. The answer also ends when the context is full.
     pub max_tokens: Option<usize>,
+    /// A JSON schema that the answer's text must follow.
+    pub schema: Option<Value>,
+    /// Report log probabilities, with this many alternatives.
+    pub logprobs: Option<usize>,
+    /// Report them for the prompt's tokens too. `max_tokens` may then be zero.
+    pub score_prompt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Prompt {
     /// Goes through the chat template. Control tokens typed in a message stay text.
-    Chat(Vec<Message>),
+    Chat(Chat),
     /// Control tokens are parsed, and a BOS token leads if the model wants one.
     Text(String),
     Tokens(Vec<u32>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-    /// The speaker's name, for the templates that show it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
+/// What is left out comes from the model, or else does not filter.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SamplingOptions {
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub seed: Option<u64>,
+    /// Taken from a token's logit for each time that it is in the answer.
+    pub frequency_penalty: f32,
+    /// Taken from a token's logit once it is in the answer.
+    pub presence_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
 }
 
-impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), name: None }
+impl SamplingOptions {
+    pub(crate) fn check(&self, vocab: usize) -> Result<(), Error> {
+        let finite = self.temperature.is_none_or(|value| (0.0..f32::INFINITY).contains(&value));
+        ensure(finite, "temperature", "must be 0 or more, and finite")?;
+        for (name, share) in [("top_p", self.top_p), ("min_p", self.min_p)] {
+            ensure(share.is_none_or(|share| (0.0..=1.0).contains(&share)), name, "must be from 0 to 1")?;
+        }
+        ensure(self.frequency_penalty.abs() <= 2.0, "frequency_penalty", "must be from -2 to 2")?;
+        ensure(self.presence_penalty.abs() <= 2.0, "presence_penalty", "must be from -2 to 2")?;
+        let sound = |&(token, bias): &(u32, f32)| (token as usize) < vocab && bias.abs() <= 100.0;
+        ensure(
+            self.logit_bias.len() <= MAX_BIASES && self.logit_bias.iter().all(sound),
+            "logit_bias",
+            format_args!("takes at most {MAX_BIASES} token ids below {vocab}, with biases from -100 to 100"),
+        )
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-}
-
 impl Request {
-    /// Checks all but the prompt, which is checked as it is tokenized.
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        let Sampling { temperature, top_p, min_p, logprobs, .. } = self.sampling;
-        let ensure = |holds: bool, parameter: &str, problem: &str| {
-            if holds { Ok(()) } else { Err(Error::invalid(parameter, problem)) }
-        };
+    pub fn new(prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            sampling: SamplingOptions::default(),
+            stop: Vec::new(),
+            max_tokens: None,
+            schema: None,
+            logprobs: None,
+            score_prompt: false,
+        }
+    }
+
+    /// Checks all but the prompt and the schema, which are checked as they are tokenized and compiled.
+    pub(crate) fn check(&self, text: &Text) -> Result<(), Error> {
+        self.sampling.check(text.embeddings())?;
+        ensure(self.max_tokens != Some(0) || self.score_prompt, "max_tokens", "must be 1 or more")?;
         ensure(
-            temperature >= 0.0 && temperature.is_finite(),
-            "temperature",
-            "must be 0 or more, and finite",
-        )?;
-        ensure((0.0..=1.0).contains(&top_p), "top_p", "must be from 0 to 1")?;
-        ensure((0.0..=1.0).contains(&min_p), "min_p", "must be from 0 to 1")?;
-        ensure(self.max_tokens != Some(0), "max_tokens", "must be 1 or more")?;
-        ensure(
-            usize::from(logprobs.unwrap_or(0)) <= MAX_TOP_LOGPROBS,
+            self.logprobs.unwrap_or(0) <= MAX_TOP_LOGPROBS,
             "logprobs",
-            &format!("at most {MAX_TOP_LOGPROBS} alternatives can be reported"),
+            format_args!("at most {MAX_TOP_LOGPROBS} alternatives can be reported"),
         )?;
         ensure(
             self.stop.len() <= MAX_STOPS && self.stop.iter().all(|stop| stop.len() <= MAX_STOP_BYTES),
             "stop",
-            &format!("takes at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes"),
+            format_args!("takes at most {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes"),
         )
+    }
+
+    /// How to draw the tokens of a checked request.
+    pub(crate) fn sampling(&self, text: &Text) -> Sampling {
+        let (asked, model) = (&self.sampling, text.sampling_defaults());
+        Sampling {
+            temperature: asked.temperature.or(model.temperature).unwrap_or(1.0),
+            top_k: asked.top_k.or(model.top_k).unwrap_or(0),
+            // No probability is too small for the likeliest token to stay.
+            top_p: asked.top_p.or(model.top_p).unwrap_or(1.0).max(f32::MIN_POSITIVE),
+            min_p: asked.min_p.or(model.min_p).unwrap_or(0.0),
+            seed: asked.seed.unwrap_or_else(|| fastrand::u64(..)),
+            logprobs: self.logprobs.or(self.score_prompt.then_some(0)).map(|count| count as u8),
+        }
     }
 }

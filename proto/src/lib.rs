@@ -1,5 +1,7 @@
 //! The messages and services in this crate's `.proto` files.
 
+pub mod inference;
+
 /// Control of a cluster.
 #[allow(clippy::large_enum_variant, reason = "a hello is sent once")]
 pub mod cluster {

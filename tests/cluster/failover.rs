@@ -110,7 +110,7 @@ fn a_worker_waits_for_its_coordinator_and_outlives_it() {
     early.says("cannot reach a coordinator");
 
     drop(reserved);
-    let options = format!("--devices none --cluster {entrance}");
+    let options = format!("--devices none --cluster {entrance} --drain 0");
     let mut server = Server::ready(tiny.path(), &options);
     let (before, stream) = (sample(&server), server.endless_stream());
     server.process.signal("TERM");

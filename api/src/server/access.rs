@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::{Failure, HEALTH};
+use super::{Failure, HEALTH, Protocol, grpc, page};
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -33,33 +33,47 @@ impl Access {
 }
 
 pub async fn check(State(access): State<Access>, request: Request, next: Next) -> Response {
-    let headers = request.headers();
     match access {
-        Access::Key(key) if request.uri().path() != HEALTH && bearer(headers) != Some(key) => {
+        Access::Key(key)
+            if !is_public(request.uri().path()) && !keys(request.headers()).any(|sent| sent == key) =>
+        {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
             let failure = Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message);
-            ([(WWW_AUTHENTICATE, "Bearer")], failure).into_response()
+            ([(WWW_AUTHENTICATE, "Bearer")], failure.respond(Protocol::of(&request))).into_response()
         }
         // A web page can make a browser call loopback, but not hide the page's own name.
-        Access::Loopback
-            if let Some(name) =
-                [HOST, ORIGIN].iter().find(|name| !headers.get_all(*name).iter().all(names_loopback)) =>
-        {
+        Access::Loopback if let Some(name) = foreign_header(&request) => {
             let message =
                 format!("the {name} header names another machine; to allow that, serve with --api-key");
-            Failure::new(StatusCode::FORBIDDEN, "foreign_host", message).into_response()
+            Failure::new(StatusCode::FORBIDDEN, "foreign_host", message).respond(Protocol::of(&request))
         }
         _ => next.run(request).await,
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<blake3::Hash> {
-    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| blake3::hash(key.trim().as_bytes()))
+/// The page holds nothing of the server's, and asks for the key itself.
+fn is_public(path: &str) -> bool {
+    path == HEALTH || path.starts_with(grpc::HEALTH) || page::FILES.iter().any(|&(file, ..)| file == path)
 }
 
-fn names_loopback(header: &HeaderValue) -> bool {
-    let uri = Uri::try_from(header.as_bytes()).unwrap_or_default();
+/// Anthropic's clients have a header of their own.
+fn keys(headers: &HeaderMap) -> impl Iterator<Item = blake3::Hash> {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let bearer = text(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer = bearer.and_then(|(scheme, key)| scheme.eq_ignore_ascii_case("bearer").then_some(key));
+    bearer.into_iter().chain(text("x-api-key")).map(|key| blake3::hash(key.trim().as_bytes()))
+}
+
+fn foreign_header(request: &Request) -> Option<HeaderName> {
+    // HTTP/2 has the host in the target.
+    if request.uri().host().is_some() && !names_loopback(request.uri()) {
+        return Some(HOST);
+    }
+    let is_local = |value: &HeaderValue| names_loopback(&Uri::try_from(value.as_bytes()).unwrap_or_default());
+    [HOST, ORIGIN].into_iter().find(|name| !request.headers().get_all(name).iter().all(is_local))
+}
+
+fn names_loopback(uri: &Uri) -> bool {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     host.eq_ignore_ascii_case("localhost")
         || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())

@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::listener::without_mark;
 use crate::Error;
 
 pub struct Fields {
@@ -13,7 +14,7 @@ pub struct Fields {
 
 impl Fields {
     pub fn of_body(body: &[u8]) -> Result<Self, Error> {
-        let unread = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
+        let unread = serde_json::from_slice(without_mark(body))
             .map_err(|cause| Error::invalid("body", format!("is not a JSON object: {cause}")))?;
         Ok(Self { prefix: String::new(), unread })
     }
@@ -36,6 +37,54 @@ impl Fields {
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Error> {
         self.take(name)?.ok_or_else(|| self.invalid(name, "is required"))
+    }
+
+    pub fn object(&mut self, name: &str) -> Result<Option<Self>, Error> {
+        self.take(name)?.map(|value| self.nested(name, value)).transpose()
+    }
+
+    pub fn require_object(&mut self, name: &str) -> Result<Self, Error> {
+        self.object(name)?.ok_or_else(|| self.invalid(name, "is required"))
+    }
+
+    /// A list of objects, which is empty if it is absent.
+    pub fn objects(&mut self, name: &str) -> Result<Vec<Self>, Error> {
+        let items = self.take::<Vec<Value>>(name)?.unwrap_or_default().into_iter().enumerate();
+        items.map(|(index, item)| self.nested(&format!("{name}[{index}]"), item)).collect()
+    }
+
+    /// A list of parts with a `type`. A string is one part of text.
+    pub fn parts(&mut self, name: &str) -> Result<Vec<Self>, Error> {
+        match self.unread.get_mut(name) {
+            Some(text @ Value::String(_)) => {
+                let part = Map::from_iter([("type".into(), "text".into()), ("text".into(), text.take())]);
+                *text = vec![part].into();
+            }
+            None | Some(Value::Null | Value::Array(_)) => (),
+            Some(_) => return Err(self.invalid(name, "must be a string or a list")),
+        }
+        self.objects(name)
+    }
+
+    /// A string, or parts of text that are joined by newlines.
+    pub fn text(&mut self, name: &str) -> Result<String, Error> {
+        let texts = self.parts(name)?.into_iter().map(|mut part| match part.kind()?.as_str() {
+            "text" => part.require::<String>("text"),
+            kind => Err(part.unsupported(kind, "text")),
+        });
+        Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.unread.get(name).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn kind(&mut self) -> Result<String, Error> {
+        self.require("type")
+    }
+
+    pub fn unsupported(&self, kind: &str, supported: &str) -> Error {
+        self.invalid("type", format!("{kind:?} is not supported (supported: {supported})"))
     }
 
     /// Refuses the first field that was not taken, unless it is null, empty or `harmless`.

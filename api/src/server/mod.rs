@@ -1,28 +1,39 @@
-//! The HTTP server.
+//! The server: OpenAI's and Anthropic's protocols, gRPC and the page, all on one port.
 
 mod access;
+mod anthropic;
+mod drain;
 mod failure;
 mod fields;
+mod grpc;
+mod listener;
 mod metrics;
 mod openai;
+mod page;
 
+use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{Method, StatusCode, Uri};
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::StatusCode;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use axum::{Json, Router, middleware};
+use futures_util::{Stream, StreamExt};
 use serde_json::{Value, json};
-use tandem_coordinator::{Coordinator, RequestError, Status};
+use tandem_coordinator::{Coordinator, Incident, RequestError, Status};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 
 use self::access::Access;
-use self::failure::Failure;
+use self::drain::{Drain, Updates};
+use self::failure::{Failure, Protocol};
+use self::listener::Listener;
+pub use self::listener::Tls;
 pub use self::metrics::install_metrics;
-use crate::{Answer, Error, Piece, Text};
+use crate::generate::Prepared;
+use crate::{Error, Text};
 
 /// The largest request body. It leaves 128 bytes for each token of a 262,144-token prompt.
 pub const MAX_BODY_BYTES: usize = 32 << 20;
@@ -30,62 +41,71 @@ pub const MAX_BODY_BYTES: usize = 32 << 20;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const HEALTH: &str = "/health";
 
+#[derive(Default)]
+pub struct Settings {
+    /// Without one, the listener must be on loopback.
+    pub api_key: Option<String>,
+    pub tls: Option<Tls>,
+    /// How long the answers that are under way at a shutdown may still take.
+    pub drain: Duration,
+}
+
 #[derive(Clone)]
 struct Server {
     coordinator: Coordinator,
     text: Text,
-    /// Seconds since 1970.
-    started: i64,
-    stopping: watch::Receiver<bool>,
+    started: jiff::Timestamp,
+    drain: Drain,
 }
 
-/// Answers HTTP on `listener` until `shutdown` completes; answers under way then end with an error.
-///
-/// Without an `api_key`, the listener must be on loopback.
-pub async fn serve(
+/// Answers on `listener` until a `signal` completes, and then drains. A second signal cuts that short.
+pub async fn serve<F: Future<Output = ()>>(
     listener: TcpListener,
     coordinator: Coordinator,
     text: Text,
-    api_key: Option<String>,
-    shutdown: impl Future<Output = ()>,
+    settings: Settings,
+    signal: impl Fn() -> F,
 ) -> io::Result<()> {
-    let access = Access::new(api_key.as_deref(), listener.local_addr()?)?;
+    let access = Access::new(settings.api_key.as_deref(), listener.local_addr()?)?;
     install_metrics()?;
-    let (stop, mut stopping) = watch::channel(false);
-    let started = jiff::Timestamp::now().as_second();
-    let router = router(Server { coordinator, text, started, stopping: stopping.clone() }, access);
-    // It fails only on a connection that has already closed.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let serving = axum::serve(listener, router).with_graceful_shutdown(async move {
-        stopping.changed().await.ok();
-    });
-    let deadline = async {
-        shutdown.await;
-        stop.send_replace(true);
+    let server = Server { coordinator, text, started: jiff::Timestamp::now(), drain: Drain::default() };
+    let (grpc, keep_health) = grpc::routes(&server)?;
+    let serving = axum::serve(Listener::new(listener, settings.tls), router(server.clone(), grpc, access))
+        .with_graceful_shutdown(server.drain.stopped());
+    let shutdown = async {
+        signal().await;
+        server.drain.run(settings.drain, signal()).await;
         tokio::time::sleep(SHUTDOWN_GRACE).await;
     };
     tokio::select! {
         result = serving => result,
-        () = deadline => Ok(()),
+        () = shutdown => Ok(()),
+        never = keep_health => match never {},
         never = metrics::keep_up() => match never {},
     }
 }
 
-fn router(server: Server, access: Access) -> Router {
+fn router(server: Server, grpc: Router<Server>, access: Access) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(openai::answer::<openai::Chat>))
         .route("/v1/completions", post(openai::answer::<openai::Completions>))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/models/{*name}", get(openai::model))
+        .route(anthropic::MESSAGES, post(anthropic::answer))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
         .route(HEALTH, get(health))
         .route("/status", get(status))
         .route("/metrics", get(metrics::render))
-        .fallback(async |uri: Uri| {
-            Failure::new(StatusCode::NOT_FOUND, "not_found", format!("there is no {}", uri.path()))
+        .merge(page::routes())
+        .merge(grpc)
+        .fallback(async |request: Request| {
+            let message = format!("there is no {}", request.uri().path());
+            Failure::new(StatusCode::NOT_FOUND, "not_found", message).respond(Protocol::of(&request))
         })
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            let message = format!("{} does not take {method}", uri.path());
+        .method_not_allowed_fallback(async |request: Request| {
+            let message = format!("{} does not take {}", request.uri().path(), request.method());
             Failure::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+                .respond(Protocol::of(&request))
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(access, access::check))
@@ -94,28 +114,56 @@ fn router(server: Server, access: Access) -> Router {
 }
 
 async fn health(State(server): State<Server>) -> Result<Json<Value>, Failure> {
-    let status = server.coordinator.status();
-    if status.state == tandem_coordinator::State::Ready {
-        Ok(Json(json!({"status": "ok"})))
-    } else {
-        Err(Error::from(RequestError::Unavailable(status.detail)).into())
-    }
+    server.check_health()?;
+    Ok(Json(json!({"status": "ok"})))
 }
 
 async fn status(State(server): State<Server>) -> Json<Status> {
     Json(server.coordinator.status())
 }
 
+async fn models(server: State<Server>) -> Json<Value> {
+    let Json(model) = model(server).await;
+    Json(
+        json!({"object": "list", "data": [model], "has_more": false, "first_id": model["id"], "last_id": model["id"]}),
+    )
+}
+
+/// Every name is a name of the one model. It has OpenAI's fields, and then Anthropic's.
+async fn model(State(server): State<Server>) -> Json<Value> {
+    let status = server.coordinator.status();
+    Json(json!({
+        "id": status.model,
+        "object": "model",
+        "created": server.started.as_second(),
+        "owned_by": "tandem",
+        "max_model_len": status.context,
+        "type": "model",
+        "display_name": status.model,
+        "created_at": format!("{:.0}", server.started),
+    }))
+}
+
+/// Comments keep the connection open while a long prompt is read or a fault is repaired.
+fn event_stream(events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+}
+
 impl Server {
-    /// The answer's next piece, or an error if the server is shutting down.
-    async fn next_piece(&mut self, answer: &mut Answer) -> Option<Result<Piece, Failure>> {
-        tokio::select! {
-            biased;
-            piece = answer.next() => Some(piece?.map_err(Failure::from)),
-            _ = self.stopping.wait_for(|&stopping| stopping) => {
-                let message = "the server is shutting down";
-                Some(Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)))
-            }
+    fn check_health(&self) -> Result<(), Error> {
+        self.drain.check()?;
+        match self.coordinator.status() {
+            Status { state: tandem_coordinator::State::Ready, .. } => Ok(()),
+            Status { detail, .. } => Err(RequestError::Unavailable(detail).into()),
         }
+    }
+
+    async fn queue(&self, prepared: &Prepared, index: u64) -> Result<Updates, Error> {
+        self.drain.admit(prepared.queue(&self.coordinator, &self.text, index)).await
+    }
+
+    /// The verdict that a finished response carries over HTTP.
+    fn integrity(&self, repairs: &[Incident]) -> Value {
+        json!({"verify": self.coordinator.status().verify, "repairs": repairs})
     }
 }

@@ -1,9 +1,7 @@
-//! Turns tokens into text as they arrive, in whole characters and up to the first stop string.
+//! Turns tokens' bytes into text as they arrive, in whole characters and up to the first stop string.
 
-use super::Text;
-
+#[derive(Clone)]
 pub struct Detokenizer {
-    text: Text,
     stops: Vec<String>,
     /// A space that comes first belongs to the tokenizer, not to the answer.
     skip_space: bool,
@@ -14,32 +12,30 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// `new_text` says that the tokens start a text of their own, rather than continue the prompt's.
-    pub fn new(text: &Text, mut stops: Vec<String>, new_text: bool) -> Self {
+    pub fn new(mut stops: Vec<String>, skip_space: bool) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        let skip_space = new_text && text.0.vocabulary.adds_leading_space;
-        Self { text: text.clone(), stops, skip_space, bytes: Vec::new(), held: String::new() }
+        Self { stops, skip_space, bytes: Vec::new(), held: String::new() }
     }
 
-    pub fn push(&mut self, token: u32) {
-        let bytes = self.text.shown_bytes(token);
+    pub fn push(&mut self, bytes: &[u8]) {
         let skipped = self.skip_space && bytes.starts_with(b" ");
         self.skip_space &= bytes.is_empty();
         self.bytes.extend(&bytes[usize::from(skipped)..]);
     }
 
-    /// The text that no later token can change, and whether a stop string has ended it.
-    pub fn release(&mut self, last: bool) -> (String, bool) {
+    /// The text that no later token can change, and the stop string that has ended it.
+    pub fn release(&mut self, last: bool) -> (String, Option<String>) {
         let whole = self.bytes.len() - if last { 0 } else { unfinished_bytes(&self.bytes) };
         self.held += &String::from_utf8_lossy(self.bytes.drain(..whole).as_slice());
 
         // The stop string that ends first wins, so the result does not depend on where tokens end.
-        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
-        let stop = found.min().map(|(_, start)| start);
+        let found =
+            self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at, stop)));
+        let (start, stop) = found.min().map(|(_, start, stop)| (start, stop.clone())).unzip();
         let may_start_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
         let undecided = self.held.char_indices().map(|(at, _)| at).find(may_start_stop).filter(|_| !last);
-        let end = stop.or(undecided).unwrap_or(self.held.len());
-        (self.held.drain(..end).collect(), stop.is_some())
+        let end = start.or(undecided).unwrap_or(self.held.len());
+        (self.held.drain(..end).collect(), stop)
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::{Description, OpenError};
+use crate::SamplingOptions;
 
 type Object = Map<String, Value>;
 
@@ -41,7 +42,20 @@ pub fn describe(folder: &Path) -> Result<Description, OpenError> {
         template,
         named_tokens,
         stop_tokens,
+        sampling: sampling(&generation),
     })
+}
+
+fn sampling(generation: &Object) -> SamplingOptions {
+    let number = |name: &str| Some(generation.get(name)?.as_f64()? as f32);
+    let greedy = generation.get("do_sample") == Some(&Value::Bool(false));
+    SamplingOptions {
+        temperature: if greedy { Some(0.0) } else { number("temperature") },
+        top_k: number("top_k").map(|count| count as u32),
+        top_p: number("top_p"),
+        min_p: number("min_p"),
+        ..SamplingOptions::default()
+    }
 }
 
 /// The settings hold one template, or a list of named ones.

@@ -8,6 +8,7 @@ use tandem_model::gguf::{Metadata, Value};
 use super::pre_tokenizer::PreTokenizer;
 use super::vocabulary::SPACE_MARK;
 use super::{Description, OpenError};
+use crate::SamplingOptions;
 
 // Values of `tokenizer.ggml.token_type`.
 const NORMAL: usize = 1;
@@ -79,7 +80,25 @@ pub fn describe(metadata: &Metadata) -> Result<Description, OpenError> {
     let declared = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten();
     let stop_tokens = (0..tokens.len()).filter(ends_turn).chain(declared).map(|id| id as u32).collect();
     let template = metadata.get("tokenizer.chat_template", Value::text)?.map(String::from);
-    Ok(Description { tokenizer, always_leading_space: leading_space, template, named_tokens, stop_tokens })
+    Ok(Description {
+        tokenizer,
+        always_leading_space: leading_space,
+        template,
+        named_tokens,
+        stop_tokens,
+        sampling: sampling(metadata)?,
+    })
+}
+
+fn sampling(metadata: &Metadata) -> Result<SamplingOptions, OpenError> {
+    let number = |name: &str| metadata.get(&format!("general.sampling.{name}"), Value::float);
+    Ok(SamplingOptions {
+        temperature: number("temp")?,
+        top_k: number("top_k")?.map(|count| count as u32),
+        top_p: number("top_p")?,
+        min_p: number("min_p")?,
+        ..SamplingOptions::default()
+    })
 }
 
 fn byte_level(metadata: &Metadata, pre: &PreTokenizer) -> Result<serde_json::Value, OpenError> {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind, Value, context};
+use minijinja::{Environment, Error, ErrorKind, Value};
+use serde_json::{Map, Value as Json};
 
 use super::tojson::tojson;
-use crate::Message;
 
 const NAME: &str = "chat template";
 /// A unit is one instruction or 64 bytes of text, so this ends a template that runs away.
@@ -16,7 +16,7 @@ const FUEL: u64 = 20_000_000;
 pub struct Template(Environment<'static>);
 
 impl Template {
-    pub fn new(source: String, named_tokens: BTreeMap<String, String>) -> Result<Self, Error> {
+    pub fn new(source: &str, named_tokens: BTreeMap<String, String>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -35,14 +35,24 @@ impl Template {
         Ok(Self(environment))
     }
 
-    /// The conversation, up to where the assistant starts to answer.
-    pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(context! {
-            messages => Serde(messages),
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-        })
+    /// The conversation, and with `generate` the start of the assistant's next message.
+    pub fn render(
+        &self,
+        messages: &[Json],
+        tools: &Json,
+        generate: bool,
+        variables: &Map<String, Json>,
+    ) -> Result<String, Error> {
+        let given = [
+            ("messages", Serde(messages).into()),
+            ("tools", Serde(tools).into()),
+            ("add_generation_prompt", generate.into()),
+            ("documents", Value::from(())),
+        ];
+        let variables = variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
+        self.0
+            .get_template(NAME)?
+            .render(Value::from(BTreeMap::from_iter(given.into_iter().chain(variables))))
     }
 }
 

@@ -4,6 +4,8 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
+use super::vocabulary::BREAK;
+
 const MAX_INDENT: usize = 64;
 
 struct Layout {
@@ -30,6 +32,11 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     options.assert_all_used()?;
     let text = Layout { indent, comma, colon }.write(&json, 0);
     Ok(if ensure_ascii { escaped(&text) } else { text })
+}
+
+/// With Python's default layout.
+pub fn dumps(json: &Json) -> String {
+    Layout { indent: None, comma: ", ".into(), colon: ": ".into() }.write(json, 0)
 }
 
 impl Layout {
@@ -63,5 +70,7 @@ fn python_float(number: f64) -> String {
 
 fn escaped(text: &str) -> String {
     let unit = |unit: u16| if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
-    text.encode_utf16().map(unit).collect()
+    // A break is for the tokenizer to delete.
+    Vec::from_iter(text.split(BREAK).map(|part| part.encode_utf16().map(unit).collect::<String>()))
+        .join(BREAK)
 }

@@ -11,15 +11,24 @@ use tokenizers::{EncodeOptions, Result, Tokenizer};
 pub const SPACE_MARK: char = '▁';
 /// Noncharacters that break up a control token. The tokenizer looks for control tokens first and
 /// normalizes second, and its normalizer is made to delete these, which leaves the token as text.
-const BREAK: &str = "\u{fdd0}\u{fdef}\u{fdd7}";
+pub const BREAK: &str = "\u{fdd0}\u{fdef}\u{fdd7}";
 /// Far above any vocabulary. Tables are indexed by id, so an absurd one must not size them.
 const MAX_ID: u64 = 1 << 24;
+
+/// Which of the tokenizer's added tokens a text may hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    Nothing,
+    /// Those such as `<think>` and `<tool_call>`, which are not control tokens but frame parts of a message.
+    Tags,
+}
 
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     spellings: Vec<Box<[u8]>>,
     controls: BTreeSet<u32>,
-    control_texts: AhoCorasick,
+    /// The texts of `controls`, and then those of tags.
+    framing: AhoCorasick,
     /// What the tokenizer puts before every text: BOS, or nothing.
     opening: Vec<u32>,
     always_leading_space: bool,
@@ -52,12 +61,14 @@ impl Vocabulary {
         for (token, id) in tokenizer.get_vocab(false) {
             spell(id, alphabet.as_ref().map_or_else(|| piece_bytes(&token), |map| mapped_bytes(&token, map)));
         }
-        let (mut controls, mut control_texts) = (BTreeSet::new(), Vec::new());
+        let (mut controls, mut control_texts, mut tags) = (BTreeSet::new(), Vec::new(), Vec::new());
         for (id, token) in tokenizer.get_added_vocabulary().get_added_tokens_decoder() {
             spell(id, if byte_level { token.content.clone().into() } else { piece_bytes(&token.content) });
             if token.special {
                 controls.insert(id);
                 control_texts.push(token.content);
+            } else if is_tag(&token.content) {
+                tags.push(token.content);
             }
         }
 
@@ -66,7 +77,7 @@ impl Vocabulary {
             tokenizer,
             spellings,
             controls,
-            control_texts: AhoCorasick::new(control_texts)?,
+            framing: AhoCorasick::new(control_texts.iter().chain(&tags))?,
             always_leading_space,
             adds_leading_space: false,
         };
@@ -101,12 +112,13 @@ impl Vocabulary {
         Ok(if ids.starts_with(&self.opening) { ids } else { [&self.opening[..], &ids].concat() })
     }
 
-    /// A text that encodes to what `text` would if the tokenizer had no control tokens.
-    pub fn disarm(&self, text: &str) -> String {
+    /// A text that encodes to what `text` would if the tokenizer had only the added tokens that are trusted.
+    pub fn disarm(&self, text: &str, trust: Trust) -> String {
         let after_first_character = |start| text.ceil_char_boundary(start + 1);
         let cuts: BTreeSet<usize> = self
-            .control_texts
+            .framing
             .find_overlapping_iter(text)
+            .filter(|found| trust == Trust::Nothing || found.pattern().as_usize() < self.controls.len())
             .map(|found| after_first_character(found.start()))
             .collect();
         let (mut disarmed, mut done) = (String::with_capacity(text.len()), 0);
@@ -128,13 +140,19 @@ fn encode(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool) -> Result
     Ok(tokens.into_iter().map(u32::from).collect())
 }
 
-/// Makes a tokenizer delete [`BREAK`], and only after it has looked for control tokens.
+fn is_tag(text: &str) -> bool {
+    text.starts_with(['<', '[']) && text.ends_with(['>', ']'])
+}
+
+/// Makes a tokenizer delete [`BREAK`], and only after it has looked for control tokens and tags.
 fn add_break(definition: &mut Value) {
     let delete = json!({"type": "Replace", "pattern": {"String": BREAK}, "content": ""});
     let normalizers = [delete, definition["normalizer"].take()].into_iter().filter(|step| !step.is_null());
     definition["normalizer"] = json!({"type": "Sequence", "normalizers": Vec::from_iter(normalizers)});
     let added = definition.get_mut("added_tokens").and_then(Value::as_array_mut).into_iter().flatten();
-    for token in added.filter(|token| token["special"] == true) {
+    for token in
+        added.filter(|token| token["special"] == true || token["content"].as_str().is_some_and(is_tag))
+    {
         token["normalized"] = false.into();
     }
 }

@@ -1,12 +1,13 @@
 //! What the two generating endpoints take and give.
 
 use serde_json::{Value, json};
-use tandem_api::Finish;
-use tandem_coordinator::{Request, RequestError};
-use tandem_step::Sampling;
+use tandem_api::Settings;
+use tandem_coordinator::{Finish, Request, RequestError};
+use tandem_step::{Sampling, Verify};
 
-use crate::fixtures::{byte_level, encode, id};
-use crate::script::{Reply, Server};
+use crate::fixtures::families::{self, HERMES, said};
+use crate::fixtures::{byte_level, decode, encode, folder, gguf, id};
+use crate::script::{Reply, Server, incident};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -59,7 +60,10 @@ async fn a_chat_request_reaches_the_coordinator_and_is_answered() {
     );
     assert_eq!(
         reply["usage"],
-        json!({"prompt_tokens": prompt, "completion_tokens": 4, "total_tokens": prompt + 4})
+        json!({
+            "prompt_tokens": prompt, "completion_tokens": 4, "total_tokens": prompt + 4,
+            "prompt_tokens_details": {"cached_tokens": 1}, "completion_tokens_details": {"reasoning_tokens": 0},
+        })
     );
 }
 
@@ -136,19 +140,22 @@ async fn neutral_values_pass() {
         "response_format": {"type": "text"}, "echo": false, "user": "u", "top_k": -1, "stop": null, "suffix": null,
         "seed": 0, "temperature": 0,
     });
-    assert_eq!(exchange(CHAT, fields).await.0.sampling, Sampling::GREEDY);
+    let (request, _) = exchange(CHAT, fields).await;
+    assert!(request.sampling == Sampling::GREEDY && request.guide.is_none());
 }
 
 #[tokio::test]
 async fn a_bad_or_unsupported_parameter_is_refused_by_name() {
     let (server, _script) = Server::start(None).await;
     let either = json!([
-        ["tools", [{"type": "function"}]], ["tool_choice", "required"], ["n", 2], ["frequency_penalty", 0.5],
-        ["presence_penalty", -1], ["logit_bias", {"5": 1}], ["response_format", {"type": "json_object"}],
-        ["echo", true], ["suffix", "a"], ["temprature", 0], ["temperature", -1], ["temperature", 1e300],
-        ["temperature", "hot"], ["top_p", 1.5], ["min_p", -0.1], ["top_k", -2], ["seed", 1.5], ["max_tokens", 0],
-        ["max_tokens", -1], ["stop", [1]], ["stop", "a".repeat(1025)], ["stream", 1], ["stream_options", true],
-    ]);
+           ["functions", [{"name": "f"}]], ["tool_choice", "required"], ["n", 0], ["n", 129], ["frequency_penalty", 2.5],
+           ["presence_penalty", -3], ["logit_bias", {"512": 1}], ["logit_bias", {"5": 101}], ["logit_bias", {"a": 1}],
+           ["response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}],
+           ["repetition_penalty", 1.1], ["best_of", 2], ["reasoning_effort", "high"],
+    ["suffix", "a"], ["temprature", 0], ["temperature", -1], ["temperature", 1e300],
+           ["temperature", "hot"], ["top_p", 1.5], ["min_p", -0.1], ["top_k", -2], ["seed", 1.5], ["max_tokens", 0],
+           ["max_tokens", -1], ["stop", [1]], ["stop", "a".repeat(1025)], ["stream", 1], ["stream_options", true],
+       ]);
     let mut cases = Vec::new();
     for (name, value) in crate::fixtures::parse::<Vec<(String, Value)>>(&either) {
         cases.extend([CHAT, COMPLETIONS].map(|path| (path, json!({&name: value}), name.clone())));
@@ -158,17 +165,26 @@ async fn a_bad_or_unsupported_parameter_is_refused_by_name() {
         (CHAT, json!({"messages": null}), "messages"),
         (CHAT, json!({"messages": []}), "messages"),
         (CHAT, message(json!("a")), "messages[0]"),
-        (CHAT, message(json!({"role": "tool", "content": "a"})), "messages[0].role"),
+        (CHAT, message(json!({"role": "function", "content": "a"})), "messages[0].role"),
         (CHAT, message(json!({"role": "user"})), "messages[0].content"),
         (
             CHAT,
             message(json!({"role": "user", "content": [{"type": "image_url"}]})),
             "messages[0].content[0].type",
         ),
-        (CHAT, message(json!({"role": "assistant", "tool_calls": [{}]})), "messages[0].tool_calls"),
+        (
+            CHAT,
+            message(json!({"role": "assistant", "tool_calls": [{}]})),
+            "messages[0].tool_calls[0].function",
+        ),
+        (CHAT, json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (CHAT, json!({"tools": [{"function": {"name": "a b"}}]}), "tools[0]"),
+        (CHAT, json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs"),
+        (CHAT, json!({"response_format": {"type": "regex"}}), "response_format.type"),
+        (CHAT, json!({"echo": true}), "echo"),
         (CHAT, json!({"top_logprobs": 1}), "top_logprobs"),
         (COMPLETIONS, json!({"logprobs": 21}), "logprobs"),
-        (COMPLETIONS, json!({"prompt": ["a", "b"]}), "prompt"),
+        (COMPLETIONS, json!({"prompt": ["a", 1]}), "prompt"),
         (COMPLETIONS, json!({"prompt": [512]}), "prompt"),
         (COMPLETIONS, json!({"prompt": []}), "prompt"),
     ];
@@ -212,4 +228,115 @@ async fn an_answer_that_breaks_off_is_an_error() {
         assert_eq!(reply.status, status);
         assert!(last["error"]["message"].as_str().unwrap().contains(fault.unwrap_or("coordinator stopped")));
     }
+}
+
+#[tokio::test]
+async fn sampling_defaults_come_from_the_model() {
+    let generation = |config| folder(&[("generation_config.json", config)]).unwrap();
+    let keys =
+        json!({"general.sampling.temp": 0.5, "general.sampling.top_k": 20, "general.sampling.top_p": 0.25});
+    for (text, expected) in [
+        (gguf(keys).unwrap(), (0.5, 20, 0.75)),
+        (
+            generation(r#"{"do_sample": true, "temperature": 0.5, "top_k": 20, "top_p": 0.25}"#),
+            (0.5, 20, 0.75),
+        ),
+        (generation(r#"{"do_sample": false, "temperature": 0.5, "top_k": -1}"#), (0.0, 0, 0.75)),
+        (generation(r#"{"temperature": -1}"#), (1.0, 0, 0.75)),
+    ] {
+        let (server, mut script) = Server::with(text, Settings::default()).await;
+        let asking = server.post(COMPLETIONS, json!({"prompt": "a", "top_p": 0.75}));
+        let (_, (Request { sampling, .. }, _)) = tokio::join!(asking, script.play(&[0], Some(Finish::Stop)));
+        assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), expected);
+    }
+}
+
+#[tokio::test]
+async fn each_prompt_gets_n_choices_with_seeds_of_their_own_and_one_verdict() {
+    for stream in [false, true] {
+        let (server, mut script) = Server::start(None).await;
+        let fields = json!({"prompt": [[5], [6, 7]], "n": 2, "seed": 9, "stream": stream, "stream_options": {"include_usage": true}});
+        let (reply, asked) = tokio::join!(server.post(COMPLETIONS, fields), async {
+            let mut asked = Vec::new();
+            for letter in ["a", "b", "c", "d"] {
+                script.repairs = vec![incident(1)];
+                let (request, _) = script.play(&[id(letter)], Some(Finish::Length)).await;
+                asked.push((request.prompt[0], request.sampling.seed));
+            }
+            asked
+        });
+        assert_eq!(asked, [(5, 9), (5, 10), (6, 9), (6, 10)]);
+        let chunks = if stream { reply.events()[..5].to_vec() } else { vec![reply.json()] };
+        let choices = chunks.iter().flat_map(|chunk| chunk["choices"].as_array().unwrap());
+        let mut texts =
+            Vec::from_iter(choices.map(|choice| format!("{}{}", choice["index"], choice["text"])));
+        texts.sort();
+        assert_eq!(texts.concat(), r#"0"a"1"b"2"c"3"d""#);
+        let last = chunks.last().unwrap();
+        assert_eq!([&last["usage"]["prompt_tokens"], &last["usage"]["completion_tokens"]], [3, 4]);
+        assert_eq!(last["integrity"], json!({"verify": Verify::Standard, "repairs": [incident(1)]}));
+    }
+}
+
+#[tokio::test]
+async fn echo_gives_the_prompt_and_its_log_probabilities() {
+    let (server, mut script) =
+        Server::with(gguf(json!({"ggml.add_bos_token": true})).unwrap(), Settings::default()).await;
+    for (answer, text, offsets) in
+        [(&[id("a")][..], "xqa", json!([0, 0, 1, 2])), (&[], "xq", json!([0, 0, 1]))]
+    {
+        let fields = json!({"prompt": "xq", "echo": true, "logprobs": 1, "max_tokens": answer.len()});
+        let (reply, _) =
+            tokio::join!(server.post(COMPLETIONS, fields), script.play(answer, Some(Finish::Length)));
+        let (choice, count) = (&reply.json()["choices"][0], 3 + answer.len());
+        assert_eq!([&choice["text"], &choice["finish_reason"]], [text, "length"]);
+        assert_eq!(choice["logprobs"]["tokens"], json!(["<s>", "x", "q", "a"][..count]));
+        assert_eq!(
+            choice["logprobs"]["token_logprobs"],
+            json!([None, Some(-0.5), Some(-0.5), Some(-0.5)][..count])
+        );
+        assert_eq!(choice["logprobs"]["text_offset"], offsets);
+    }
+}
+
+#[tokio::test]
+async fn reasoning_and_calls_go_in_and_come_out_streamed_or_not() {
+    let text = families::text(HERMES);
+    let (server, mut script) = Server::with(text.clone(), Settings::default()).await;
+    let call = json!({"id": "one", "type": "function", "function": {"name": "f", "arguments": "{\"a\":1}"}});
+    let mut fields = json!({
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "messages": [
+            {"role": "assistant", "content": null, "reasoning_content": "hm", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "one", "content": "2"},
+        ],
+    });
+    let call =
+        |value| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"a\": {value}}}}}\n</tool_call>");
+    let tokens = said(&text, &format!("<think>so</think>{}\n{}", call(3), call(4)));
+    let (reply, (request, _)) =
+        tokio::join!(server.post(CHAT, fields.clone()), script.play(&tokens, Some(Finish::Stop)));
+    assert!(
+        decode(&text, &request.prompt)
+            .contains(&format!("hm</think>{}<|im_end|><|im_start|>tool one 2", call(1)))
+    );
+    let choice = &reply.json()["choices"][0];
+    let message = &choice["message"];
+    assert_eq!(
+        json!([choice["finish_reason"], message["content"], message["reasoning_content"]]),
+        json!(["tool_calls", null, "so"])
+    );
+    assert_eq!(message["tool_calls"][1]["function"], json!({"name": "f", "arguments": "{\"a\": 4}"}));
+    assert_ne!(message["tool_calls"][0]["id"], message["tool_calls"][1]["id"]);
+
+    fields["stream"] = true.into();
+    let (reply, _) = tokio::join!(server.post(CHAT, fields), script.play(&tokens, Some(Finish::Stop)));
+    let mut calls = [String::new(), String::new()];
+    for event in reply.events() {
+        for call in event["choices"][0]["delta"]["tool_calls"].as_array().into_iter().flatten() {
+            let parts = ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap_or_default());
+            calls[call["index"].as_u64().unwrap() as usize].extend(parts);
+        }
+    }
+    assert_eq!(calls, [r#"f{"a": 3}"#, r#"f{"a": 4}"#]);
 }

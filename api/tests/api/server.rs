@@ -1,8 +1,9 @@
 //! Access, limits, reports, disconnection and shutdown.
 
 use serde_json::json;
-use tandem_api::{MAX_BODY_BYTES, serve};
-use tandem_coordinator::State;
+use tandem_api::{MAX_BODY_BYTES, Settings, serve};
+use tandem_coordinator::{Event, Finish, State};
+use tandem_step::Sampled;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
@@ -43,7 +44,7 @@ async fn metrics_hold_the_requests_and_what_others_record() {
 }
 
 #[tokio::test]
-async fn a_key_guards_all_but_health() {
+async fn a_key_guards_all_but_health_and_the_page() {
     let (server, _script) = Server::start(Some("secret")).await;
     for path in ["/status", "/metrics", "/v1/models", "/v1/completions"] {
         for headers in [&[][..], &["authorization: Bearer secre"], &["authorization: Basic secret"]] {
@@ -51,6 +52,9 @@ async fn a_key_guards_all_but_health() {
         }
     }
     assert_eq!(server.get("/health", &[]).await.status, 200);
+    let page = server.get("/", &[]).await;
+    assert!(page.status == 200 && page.head.contains("content-security-policy: default-src 'self'"));
+    assert_eq!(server.get("/status", &["x-api-key: secret"]).await.status, 200);
     assert_eq!(
         server.get("/status", &["host: box.example", "authorization: bearer secret"]).await.status,
         200
@@ -78,8 +82,8 @@ async fn without_a_key_only_loopback_names_pass() {
 #[tokio::test]
 async fn an_empty_key_is_refused() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let result =
-        serve(listener, Script::new().coordinator, byte_level(), Some(String::new()), async {}).await;
+    let settings = Settings { api_key: Some(String::new()), ..Settings::default() };
+    let result = serve(listener, Script::new().coordinator, byte_level(), settings, || async {}).await;
     assert!(result.unwrap_err().to_string().contains("API key"));
 }
 
@@ -106,15 +110,48 @@ async fn a_client_that_leaves_cancels_its_request() {
 }
 
 #[tokio::test]
-async fn a_shutdown_ends_a_stream_with_an_error() {
+async fn a_stream_that_outlasts_the_drain_ends_with_an_error() {
     let (server, mut script) = Server::start(None).await;
     let client = server.send(COMPLETE, &[], r#"{"prompt": "a", "stream": true}"#).await;
     let _open = script.play(&[id("a")], None).await;
-    server.shutdown.send(()).unwrap();
+    server.signal.notify_one();
     let events = Reply::read(client).await.events();
     assert_eq!(
         [&events[0]["choices"][0]["text"], &events[1]["error"]["message"]],
         ["a", "the server is shutting down"]
     );
     timeout(PATIENCE, server.task).await.unwrap().unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_shutdown_refuses_new_requests_and_waits_for_open_ones_or_a_second_signal() {
+    for hurried in [false, true] {
+        let (server, mut script) =
+            Server::with(byte_level(), Settings { drain: PATIENCE * 2, ..Settings::default() }).await;
+        let client = server.send(COMPLETE, &[], r#"{"prompt": "a"}"#).await;
+        let (_, events) = script.play(&[id("a")], None).await;
+        server.signal.notify_one();
+        timeout(PATIENCE, async { while server.get("/health", &[]).await.status == 200 {} }).await.unwrap();
+        assert_eq!(
+            server.post("/v1/completions", json!({"prompt": "a"})).await.failure(),
+            (503, json!("unavailable"))
+        );
+
+        if hurried {
+            server.signal.notify_one();
+            assert_eq!(Reply::read(client).await.status, 503);
+        } else {
+            let sampled = Sampled { token: id("b"), logprobs: None };
+            events
+                .send(Ok(Event {
+                    sampled,
+                    finish: Some(Finish::Length),
+                    cached_tokens: 0,
+                    repairs: Vec::new(),
+                }))
+                .unwrap();
+            assert_eq!(Reply::read(client).await.json()["choices"][0]["text"], "ab");
+        }
+        timeout(PATIENCE, server.task).await.unwrap().unwrap().unwrap();
+    }
 }

@@ -10,7 +10,7 @@ fn encode_all(text: &Text) -> Vec<Vec<u32>> {
 }
 
 fn user(content: &str) -> Prompt {
-    Prompt::Chat(vec![Message::new(Role::User, content)])
+    Prompt::Chat(vec![Message::new(Role::User, content)].into())
 }
 
 #[track_caller]
@@ -41,8 +41,9 @@ fn a_template_from_any_place_gives_the_ids_of_transformers() {
     let turns = parse::<Vec<(String, String)>>(&FIXTURE["chat"]["turns"]);
     let role =
         |name: &str| [Role::System, Role::User, Role::Assistant].into_iter().find(|role| json!(role) == name);
-    let chat =
-        Prompt::Chat(turns.iter().map(|(name, text)| Message::new(role(name).unwrap(), text)).collect());
+    let chat = Prompt::Chat(
+        Vec::from_iter(turns.iter().map(|(name, text)| Message::new(role(name).unwrap(), text))).into(),
+    );
     let template = FIXTURE["chat"]["template"].as_str().unwrap();
     let settings = |template| {
         format!(

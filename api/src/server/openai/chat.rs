@@ -1,50 +1,68 @@
 //! `/v1/chat/completions`.
 
 use serde_json::{Value, json};
-use tandem_step::Sampled;
 
-use super::{Endpoint, Fields, LOWEST_LOGPROB, token_name};
-use crate::{Error, Message, Prompt, Role, Text};
+use super::{Endpoint, Fields, LOWEST_LOGPROB, messages, token_name};
+use crate::{Error, Message, Piece, Prompt, Request, Text, ToolCall, Update, join};
 
+#[derive(Clone, Default)]
 pub struct Chat {
     role_sent: bool,
+    calls_sent: usize,
 }
 
 impl Endpoint for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
-    const DEFAULT_MAX_TOKENS: Option<usize> = None;
 
-    fn read(fields: &mut Fields) -> Result<(Self, Prompt), Error> {
-        let messages = fields.require::<Vec<Value>>("messages")?.into_iter().enumerate();
-        let messages =
-            messages.map(|(index, value)| message(fields.nested(&format!("messages[{index}]"), value)?));
-        Ok((Self { role_sent: false }, Prompt::Chat(messages.collect::<Result<_, _>>()?)))
+    fn read(fields: &mut Fields, _: &Text) -> Result<Vec<(Self, Request)>, Error> {
+        let request = Request::new(Prompt::Chat(messages::chat(fields)?));
+        let logprobs =
+            match (fields.take("logprobs")?.unwrap_or(false), fields.take("top_logprobs")?.unwrap_or(0)) {
+                (false, 1..) => return Err(fields.invalid("top_logprobs", "needs logprobs to be true")),
+                (wanted, alternatives) => wanted.then_some(alternatives),
+            };
+        Ok(vec![(Self::default(), Request { logprobs, ..request })])
     }
 
-    fn read_logprobs(fields: &mut Fields) -> Result<Option<u8>, Error> {
-        match (fields.take("logprobs")?.unwrap_or(false), fields.take("top_logprobs")?.unwrap_or(0)) {
-            (false, 1..) => Err(fields.invalid("top_logprobs", "needs logprobs to be true")),
-            (wanted, alternatives) => Ok(wanted.then_some(alternatives)),
+    fn content(&mut self, pieces: Vec<Piece>, streaming: bool) -> (&'static str, Value) {
+        let mut calls = Vec::new();
+        if let Some(Piece::Arguments(more)) = pieces.first() {
+            calls.push(json!({"index": self.calls_sent - 1, "function": {"arguments": more}}));
         }
-    }
+        let Message { content, reasoning, calls: new_calls, .. } = join(pieces);
+        for ToolCall { id, name, arguments } in new_calls {
+            let mut call =
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+            if streaming {
+                call["index"] = self.calls_sent.into();
+            }
+            calls.push(call);
+            self.calls_sent += 1;
+        }
 
-    fn content(&mut self, text: String, streaming: bool) -> (&'static str, Value) {
-        let message = if std::mem::replace(&mut self.role_sent, true) {
-            json!({"content": text})
-        } else {
-            json!({"role": "assistant", "content": text})
-        };
+        let mut message = json!({});
+        if !std::mem::replace(&mut self.role_sent, true) {
+            message["role"] = "assistant".into();
+        }
+        let silent = content.is_empty() && (!calls.is_empty() || streaming && reasoning.is_some());
+        message["content"] = (!silent).then_some(content).into();
+        if let Some(reasoning) = reasoning {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
         (if streaming { "delta" } else { "message" }, message)
     }
 
-    fn logprobs(&mut self, text: &Text, tokens: &[&Sampled]) -> Value {
+    fn logprobs(&mut self, text: &Text, updates: &[Update]) -> Value {
         let entry = |token, logprob: f32| {
             let bytes = text.token_bytes(token);
             json!({"token": token_name(bytes), "logprob": logprob.max(LOWEST_LOGPROB), "bytes": bytes})
         };
-        let content = tokens.iter().filter_map(|sampled| {
+        let content = updates.iter().flat_map(|update| &update.sampled).filter_map(|sampled| {
             let logprobs = sampled.logprobs.as_ref()?;
             let mut chosen = entry(sampled.token, logprobs.chosen);
             chosen["top_logprobs"] =
@@ -52,42 +70,5 @@ impl Endpoint for Chat {
             Some(chosen)
         });
         json!({"content": Value::from_iter(content)})
-    }
-}
-
-fn message(mut fields: Fields) -> Result<Message, Error> {
-    let role = match fields.require::<String>("role")?.as_str() {
-        "system" | "developer" => Role::System,
-        "user" => Role::User,
-        "assistant" => Role::Assistant,
-        role => {
-            let problem =
-                format!("{role:?} is not supported (supported: system, developer, user, assistant)");
-            return Err(fields.invalid("role", problem));
-        }
-    };
-    let content = match fields.take("content")? {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => {
-            let parts = parts.into_iter().enumerate();
-            let texts =
-                parts.map(|(index, part)| text_part(fields.nested(&format!("content[{index}]"), part)?));
-            texts.collect::<Result<Vec<_>, _>>()?.join("\n")
-        }
-        None if role == Role::Assistant => String::new(),
-        _ => return Err(fields.invalid("content", "must be a string or a list of text parts")),
-    };
-    let name = fields.take("name")?;
-    // Clients keep notes of their own in messages, which no template reads.
-    fields.finish(|name, _| {
-        !["tool_calls", "function_call", "audio", "images", "reasoning_content"].contains(&name)
-    })?;
-    Ok(Message { role, content, name })
-}
-
-fn text_part(mut fields: Fields) -> Result<String, Error> {
-    match fields.require::<String>("type")?.as_str() {
-        "text" => fields.require("text"),
-        kind => Err(fields.invalid("type", format!("{kind:?} is not supported; only text is"))),
     }
 }

@@ -2,162 +2,192 @@
 
 mod chat;
 mod completions;
+mod messages;
 mod options;
-
-use std::convert::Infallible;
 
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::extract::rejection::BytesRejection;
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 pub use chat::Chat;
 pub use completions::Completions;
 use futures_util::{Stream, StreamExt, stream};
 use options::Options;
 use serde_json::{Value, json};
-use tandem_step::Sampled;
+use tandem_coordinator::Incident;
 
 use super::fields::Fields;
-use super::{Failure, Server};
-use crate::{Answer, Error, Finish, Piece, Prompt, Text, Usage, generate};
+use super::{Failure, Server, event_stream};
+use crate::error::aside;
+use crate::{Error, Finish, Piece, Request, Text, Update, Usage};
 
 /// Stands for a probability of zero, since JSON has no infinity.
 const LOWEST_LOGPROB: f32 = -9999.0;
 
-pub trait Endpoint: Sized + Send + 'static {
+/// A value of this type words one choice.
+pub trait Endpoint: Clone + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
-    const DEFAULT_MAX_TOKENS: Option<usize>;
 
-    /// Takes the prompt from a request.
-    fn read(fields: &mut Fields) -> Result<(Self, Prompt), Error>;
-    /// Takes from a request how many alternatives to report, if it wants log probabilities.
-    fn read_logprobs(fields: &mut Fields) -> Result<Option<u8>, Error>;
-    /// The key and value under which a choice holds its text.
-    fn content(&mut self, text: String, streaming: bool) -> (&'static str, Value);
-    /// A choice's `logprobs`, for the tokens that follow those of the last call.
-    fn logprobs(&mut self, text: &Text, tokens: &[&Sampled]) -> Value;
+    /// Takes the prompts, and the parameters that only this endpoint has.
+    fn read(fields: &mut Fields, text: &Text) -> Result<Vec<(Self, Request)>, Error>;
+    /// Learns the prompt's tokens.
+    fn begin(&mut self, _text: &Text, _prompt: &[u32]) {}
+    /// The key and value under which a choice holds these pieces.
+    fn content(&mut self, pieces: Vec<Piece>, streaming: bool) -> (&'static str, Value);
+    /// A choice's `logprobs`, for the updates that follow those of the last call.
+    fn logprobs(&mut self, text: &Text, updates: &[Update]) -> Value;
 }
 
 pub async fn answer<E: Endpoint>(
     State(server): State<Server>,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Response, Failure> {
-    let body = body?;
-    let reading = tokio::task::spawn_blocking(move || Options::<E>::read(&body));
-    let Options { endpoint, request, stream, include_usage } = reading.await.map_err(Error::from)??;
-    let answer = generate(&server.coordinator, &server.text, request).await?;
+    let (body, text) = (body?, server.text.clone());
+    let Options { prompts, n, logprobs, stream, include_usage } =
+        aside(move || Options::<E>::read(&body, &text)).await?;
+    let (mut choices, mut answers) = (Vec::new(), Vec::new());
+    for (choice, prepared) in prompts {
+        for draw in 0..n {
+            let index = choices.len();
+            answers.push(server.queue(&prepared, draw as u64).await?.map(move |update| Ok((index, update?))));
+            choices.push(choice.clone());
+        }
+    }
     let head = json!({
         "id": format!("{}-{:032x}", E::ID_PREFIX, fastrand::u128(..)),
         "object": if stream { E::CHUNK_OBJECT } else { E::OBJECT },
         "created": jiff::Timestamp::now().as_second(),
         "model": server.coordinator.status().model,
     });
-    let reply = Reply { server, endpoint, answer, head };
-    if stream {
-        Ok(Sse::new(reply.events(include_usage)).keep_alive(KeepAlive::default()).into_response())
-    } else {
-        Ok(Json(reply.whole().await?).into_response())
-    }
+    let (open, usage, repairs) = (choices.len(), Usage::default(), Vec::new());
+    let reply = Reply { server, head, choices, n, logprobs, open, usage, repairs };
+    let updates = stream::select_all(answers);
+    if stream { Ok(event_stream(reply.events(updates, include_usage))) } else { reply.whole(updates).await }
 }
+
+/// Each with the index of its choice.
+trait Updates: Stream<Item = Result<(usize, Update), Error>> + Send + Unpin {}
+
+impl<T: Stream<Item = Result<(usize, Update), Error>> + Send + Unpin> Updates for T {}
 
 struct Reply<E> {
     server: Server,
-    endpoint: E,
-    answer: Answer,
     /// The fields that every chunk repeats.
     head: Value,
+    choices: Vec<E>,
+    /// Choices for each prompt.
+    n: usize,
+    logprobs: bool,
+    /// Choices that have not ended.
+    open: usize,
+    /// Of the choices that have, as are the repairs.
+    usage: Usage,
+    repairs: Vec<Incident>,
 }
 
 impl<E: Endpoint> Reply<E> {
-    async fn whole(mut self) -> Result<Value, Failure> {
-        let mut pieces = Vec::new();
-        while let Some(piece) = self.server.next_piece(&mut self.answer).await {
-            pieces.push(piece?);
+    async fn whole(mut self, mut updates: impl Updates) -> Result<Response, Failure> {
+        let mut answers = vec![Vec::new(); self.choices.len()];
+        while let Some((index, update)) = updates.next().await.transpose()? {
+            answers[index].push(update);
         }
-        let mut reply = self.object(&pieces, false);
-        reply["usage"] = pieces.last().and_then(|piece| piece.end).map(|end| usage(end.usage)).into();
-        Ok(reply)
+        // The scores of a long prompt are megabytes of JSON.
+        let write = move || {
+            let mut reply = self.head.take();
+            reply["choices"] =
+                answers.iter().enumerate().map(|(index, all)| self.choice(index, all, false)).collect();
+            (reply["usage"], reply["integrity"]) = (self.usage(), self.server.integrity(&self.repairs));
+            Ok(Json(reply).into_response())
+        };
+        Ok(aside(write).await?)
     }
 
-    fn events(self, include_usage: bool) -> impl Stream<Item = Result<Event, Infallible>> {
-        let chunks = stream::unfold(Some(self), move |reply| async move {
-            let mut reply = reply?;
-            let (chunks, more) = match reply.server.next_piece(&mut reply.answer).await? {
-                Ok(piece) => (reply.chunks(&piece, include_usage), piece.end.is_none()),
-                Err(failure) => (vec![failure.body().to_string()], false),
-            };
-            Some((stream::iter(chunks), more.then_some(reply)))
+    fn events(self, updates: impl Updates, include_usage: bool) -> impl Stream<Item = Event> {
+        let chunks = stream::unfold(Some((self, updates)), move |state| async move {
+            let (mut reply, mut updates) = state?;
+            Some(match updates.next().await? {
+                Ok((index, update)) => (reply.chunks(index, update, include_usage), Some((reply, updates))),
+                Err(error) => (vec![Failure::from(error).openai().to_string()], None),
+            })
         });
-        chunks.flatten().map(|data| Ok(Event::default().data(data)))
+        chunks.flat_map(stream::iter).map(|data| Event::default().data(data))
     }
 
-    fn chunks(&mut self, piece: &Piece, include_usage: bool) -> Vec<String> {
-        if piece.text.is_empty() && piece.sampled.logprobs.is_none() && piece.end.is_none() {
+    fn chunks(&mut self, index: usize, update: Update, include_usage: bool) -> Vec<String> {
+        if update.pieces.is_empty() && !self.logprobs && update.end.is_none() {
             return Vec::new();
         }
-        let mut chunk = self.object(std::slice::from_ref(piece), true);
+        let mut chunk = self.head.clone();
+        chunk["choices"] = vec![self.choice(index, &[update], true)].into();
         if include_usage {
             chunk["usage"] = Value::Null;
         }
-        let mut chunks = vec![chunk.to_string()];
-        if let Some(end) = piece.end {
-            if include_usage {
-                (chunk["choices"], chunk["usage"]) = (json!([]), usage(end.usage));
-                chunks.push(chunk.to_string());
-            }
-            chunks.push("[DONE]".into());
+        if self.open > 0 {
+            return vec![chunk.to_string()];
         }
+        chunk["integrity"] = self.server.integrity(&self.repairs);
+        let mut chunks = vec![chunk.to_string()];
+        if include_usage {
+            (chunk["choices"], chunk["usage"]) = (json!([]), self.usage());
+            chunks.push(chunk.to_string());
+        }
+        chunks.push("[DONE]".into());
         chunks
     }
 
-    /// A response or a chunk that holds these pieces.
-    fn object(&mut self, pieces: &[Piece], streaming: bool) -> Value {
-        let (key, content) =
-            self.endpoint.content(pieces.iter().map(|piece| &*piece.text).collect(), streaming);
-        let tokens = Vec::from_iter(pieces.iter().map(|piece| &piece.sampled));
-        let asked = tokens.iter().any(|token| token.logprobs.is_some());
-        let logprobs = asked.then(|| self.endpoint.logprobs(&self.server.text, &tokens));
-        let finish = pieces.last().and_then(|piece| piece.end).map(|end| match end.finish {
-            Finish::Stop => "stop",
-            Finish::Length => "length",
-        });
-        let mut object = self.head.clone();
-        object["choices"] =
-            json!([{"index": 0, key: content, "logprobs": logprobs, "finish_reason": finish}]);
-        object
+    fn choice(&mut self, index: usize, updates: &[Update], streaming: bool) -> Value {
+        let choice = &mut self.choices[index];
+        let pieces = updates.iter().flat_map(|update| &update.pieces).cloned().collect();
+        let (key, content) = choice.content(pieces, streaming);
+        let logprobs = self.logprobs.then(|| choice.logprobs(&self.server.text, updates));
+        let finish = updates.last().and_then(|last| self.end(index, last));
+        let fields = [
+            ("index", index.into()),
+            (key, content),
+            ("logprobs", logprobs.into()),
+            ("finish_reason", finish.into()),
+        ];
+        Value::from_iter::<[(&str, Value); 4]>(fields)
     }
-}
 
-fn usage(Usage { prompt_tokens, completion_tokens }: Usage) -> Value {
-    json!({
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    })
+    /// If the choice ends here, counts it and says why it does.
+    fn end(&mut self, index: usize, Update { usage, end, .. }: &Update) -> Option<&'static str> {
+        let end = end.as_ref()?;
+        self.open -= 1;
+        if index.is_multiple_of(self.n) {
+            self.usage.prompt_tokens += usage.prompt_tokens;
+            self.usage.cached_tokens += usage.cached_tokens;
+        }
+        self.usage.completion_tokens += usage.completion_tokens;
+        self.usage.reasoning_tokens += usage.reasoning_tokens;
+        self.repairs.extend_from_slice(&end.repairs);
+        self.repairs.sort_by_key(|incident| incident.number);
+        self.repairs.dedup();
+        Some(match end.finish {
+            Finish::Stop | Finish::StopString(_) => "stop",
+            Finish::Calls => "tool_calls",
+            Finish::Length => "length",
+        })
+    }
+
+    fn usage(&self) -> Value {
+        let Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens } = self.usage;
+        json!({
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        })
+    }
 }
 
 /// A token as a string. One that is not whole characters reads `bytes:\xe2\x82`.
 fn token_name(bytes: &[u8]) -> String {
     let escapes = || bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>();
     str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", escapes()), String::from)
-}
-
-pub async fn models(server: State<Server>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [model(server).await.0]}))
-}
-
-/// Every name is a name of the one model.
-pub async fn model(State(server): State<Server>) -> Json<Value> {
-    let status = server.coordinator.status();
-    Json(json!({
-        "id": status.model,
-        "object": "model",
-        "created": server.started,
-        "owned_by": "tandem",
-        "max_model_len": status.context,
-    }))
 }
