@@ -1,15 +1,18 @@
 //! Where workers come in, from this process or over gRPC, and where remote ones fetch weights.
 
+mod store;
+
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use store::Store;
 use tandem_model::Model;
 use tandem_proto::cluster::cluster_server::{Cluster, ClusterServer};
 use tandem_proto::cluster::report::Kind;
-use tandem_proto::cluster::{Order, PROTOCOL, Report, TensorChunk, TensorHeader, TensorName};
-use tandem_transport::{Identity, control_server};
+use tandem_proto::cluster::{Link, Order, PROTOCOL, Report, TensorChunk, TensorHeader, TensorName};
+use tandem_transport::{Identity, SILENCE, advertise, control_server};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -19,19 +22,18 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::members::{Member, News, Orders};
 
-const CHUNK_BYTES: usize = 1 << 20;
 const MAX_NAME_CHARS: usize = 64;
 
 #[derive(Clone)]
 pub struct Door {
-    model: Arc<Model>,
+    store: Arc<Store>,
     news: mpsc::UnboundedSender<News>,
     next_id: Arc<AtomicU64>,
 }
 
 impl Door {
     pub(crate) fn new(model: Arc<Model>, news: mpsc::UnboundedSender<News>) -> Self {
-        Self { model, news, next_id: Arc::default() }
+        Self { store: Arc::new(Store::new(model)), news, next_id: Arc::default() }
     }
 
     /// Takes in a worker of this process, and returns its orders.
@@ -49,12 +51,14 @@ impl Door {
         stream.into()
     }
 
-    /// Takes in remote workers that hold the token.
+    /// Takes in remote workers that hold the token, and lets them find this place.
     pub async fn listen(
         self,
         listener: TcpListener,
         identity: &Identity,
     ) -> Result<(), tonic::transport::Error> {
+        let _advert = (listener.local_addr().and_then(|address| advertise(address, identity)))
+            .inspect_err(|error| tracing::warn!("workers will need --join, as mDNS failed: {error}"));
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
         control_server(identity)?.add_service(ClusterServer::new(self)).serve_with_incoming(incoming).await
     }
@@ -62,8 +66,10 @@ impl Door {
     async fn relay(self, member: Member, orders: Orders, mut reports: impl Stream<Item = Report> + Unpin) {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.news.send(News::Joined(id, member, orders)).ok();
-        while let Some(Report { kind: Some(kind) }) = reports.next().await {
-            self.news.send(News::Reported(id, kind)).ok();
+        while let Some(report) = reports.next().await {
+            if let Some(kind) = report.kind {
+                self.news.send(News::Reported(id, kind)).ok();
+            }
         }
         self.news.send(News::Left(id)).ok();
     }
@@ -101,37 +107,42 @@ impl Cluster for Door {
 
     async fn join(&self, request: Request<Streaming<Report>>) -> Result<Response<Self::JoinStream>, Status> {
         let host = request.remote_addr().ok_or_else(|| Status::internal("the peer has no address"))?.ip();
-        let mut reports = request.into_inner().map_while(Result::ok);
+        let reports = request.into_inner().timeout(SILENCE);
+        let mut reports = Box::pin(reports.map_while(|report| report.ok()?.ok()));
         let (orders, stream) = mpsc::unbounded_channel();
         let member = member(reports.next().await, Some(host)).map_err(|refusal| {
             tracing::warn!(%host, "a worker was refused: {refusal}");
             Status::failed_precondition(refusal)
         })?;
+        let measured = |link: &Link| link.latency.is_normal() && link.latency > 0.0 && link.bandwidth >= 1.0;
+        if !member.link.as_ref().is_some_and(measured) {
+            return Err(Status::unavailable(
+                "it does not answer over UDP; check that no firewall blocks that port",
+            ));
+        }
         tokio::spawn(self.clone().relay(member, orders, reports));
         Ok(Response::new(Box::pin(UnboundedReceiverStream::new(stream).map(Ok))))
     }
 
+    async fn describe(&self, request: Request<TensorName>) -> Result<Response<TensorHeader>, Status> {
+        self.store.describe(request.get_ref()).await.map(Response::new)
+    }
+
     async fn fetch(&self, request: Request<TensorName>) -> Result<Response<Self::FetchStream>, Status> {
-        let model = self.model.clone();
-        let read = tokio::task::spawn_blocking(move || {
-            let piece = postcard::from_bytes(&request.get_ref().piece)
-                .map_err(|error| Status::invalid_argument(error.to_string()))?;
-            let tensor = model.piece(&piece).map_err(|error| Status::not_found(error.to_string()))?;
-            let header = TensorHeader {
-                format: postcard::to_stdvec(&tensor.format()).expect("a format is one number").into(),
-                rows: tensor.rows() as u64,
-                columns: tensor.columns() as u64,
-                hash: xxhash_rust::xxh3::xxh3_64(tensor.bytes()),
-            };
-            Ok::<_, Status>((Some(header), tensor.bytes().clone()))
-        });
-        let (mut header, bytes) = read.await.map_err(|error| Status::internal(error.to_string()))??;
-        let chunks = (0..bytes.len()).step_by(CHUNK_BYTES).map(move |start| {
-            Ok(TensorChunk {
-                header: header.take(),
-                data: bytes.slice(start..bytes.len().min(start + CHUNK_BYTES)),
-            })
-        });
-        Ok(Response::new(Box::pin(tokio_stream::iter(chunks))))
+        Ok(Response::new(Box::pin(self.store.fetch(request.get_ref()).await?.map(Ok))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tandem_proto::cluster::Hello;
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_names_both_protocol_versions() {
+        let hello = Report { kind: Some(Kind::Hello(Hello { protocol: 999, ..Hello::default() })) };
+        let refusal = member(Some(hello), None).err().unwrap();
+        assert!(refusal.contains(&format!("protocol 999 and the coordinator {PROTOCOL}")), "{refusal}");
     }
 }

@@ -34,6 +34,7 @@ pub fn tandem(arguments: &[&str], options: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tandem"));
     command.args(arguments).args(options.split_whitespace());
     command.env("TANDEM_TOKEN", TOKEN).env_remove("TANDEM_API_KEY").env_remove("RUST_LOG");
+    command.env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 

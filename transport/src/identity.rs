@@ -57,6 +57,7 @@ pub struct Identity {
     authority: Certificate,
     certificate: Certificate,
     key: KeyPair,
+    mark_key: [u8; 32],
 }
 
 impl Identity {
@@ -76,7 +77,13 @@ impl Identity {
         )?;
         let key = KeyPair::generate_for(&PKCS_ED25519)?;
         let certificate = CertificateParams::new([MEMBER_NAME.into()])?.signed_by(&key, &issuer)?;
-        Ok(Self { authority: issuer.as_ref().clone(), certificate, key })
+        let mark_key = blake3::derive_key("tandem cluster discovery 1", token.0.as_bytes());
+        Ok(Self { authority: issuer.as_ref().clone(), certificate, key, mark_key })
+    }
+
+    /// What only holders of the token can make of a name, and from which nothing of the token follows.
+    pub(crate) fn mark(&self, name: &str) -> String {
+        blake3::keyed_hash(&self.mark_key, name.as_bytes()).to_hex()[..32].into()
     }
 
     fn pem(&self) -> (tonic::transport::Identity, tonic::transport::Certificate) {

@@ -1,15 +1,20 @@
 //! How the parts of a cluster prove who they are and pass steps to each other.
 
+mod congestion;
 mod control;
+mod discovery;
 mod frame;
+mod gauge;
 mod group;
 mod identity;
 mod link;
 mod node;
 mod quic;
 
-pub use control::{DialError, control_server, dial};
+pub use control::{DialError, HEARTBEAT, SILENCE, Traffic, control_server, dial};
+pub use discovery::{Responder, advertise, discover, facing};
 pub use frame::{Cargo, Frame};
+pub use gauge::LinkSpeed;
 pub use group::{Closer, Group, GroupId};
 pub use identity::{Identity, Token, TokenError};
 pub use link::{Inbox, Mailbox, Outlet};

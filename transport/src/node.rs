@@ -11,7 +11,7 @@ use crate::group::{Meetings, Offer, Pair};
 use crate::identity::MEMBER_NAME;
 use crate::link::Mailboxes;
 use crate::quic::{self, NETWORK, Wire};
-use crate::{Identity, LinkError, Mailbox, causes, frame};
+use crate::{Identity, LinkError, Mailbox, causes, frame, gauge};
 
 const PORT_RETRIES: usize = 16;
 
@@ -20,6 +20,7 @@ const PORT_RETRIES: usize = 16;
 pub(crate) enum Purpose {
     Link(Mailbox),
     Pair(Pair, Option<Offer>),
+    Gauge,
 }
 
 #[derive(Clone, Default)]
@@ -102,6 +103,7 @@ impl Node {
         match frame::read_head(&mut wire.receive).await? {
             Purpose::Link(mailbox) => self.mailboxes.receive(mailbox, wire).await,
             Purpose::Pair(pair, offer) => self.meetings.receive(pair, offer, wire).await?,
+            Purpose::Gauge => drop(gauge::answer(wire).await),
         }
         Ok(())
     }

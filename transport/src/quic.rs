@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::Identity;
+use crate::congestion::Windows;
 
 /// A prefill step's activations should fit in flight.
 const WINDOW_BYTES: u32 = 32 << 20;
@@ -24,12 +25,17 @@ pub(crate) static NETWORK: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 pub(crate) fn endpoint(address: SocketAddr, identity: &Identity) -> io::Result<quinn::Endpoint> {
+    // The last packet of a step, if lost, is sent again only after this delay. By default it is 25 ms.
+    let mut acknowledgements = quinn::AckFrequencyConfig::default();
+    acknowledgements.max_ack_delay(Some(Duration::from_millis(2))).ack_eliciting_threshold(16u8.into());
     let mut transport = quinn::TransportConfig::default();
     transport
         .stream_receive_window(WINDOW_BYTES.into())
         .send_window(WINDOW_BYTES.into())
         .max_concurrent_bidi_streams(1u8.into())
         .max_concurrent_uni_streams(0u8.into())
+        .congestion_controller_factory(Arc::new(Windows))
+        .ack_frequency_config(Some(acknowledgements))
         .initial_rtt(Duration::from_millis(10))
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_idle_timeout(IDLE_TIMEOUT.try_into().ok());

@@ -7,7 +7,7 @@ mod session;
 mod stage;
 
 pub use pass::build_program;
-pub use remote::join;
+pub use remote::{Cache, join};
 pub use session::{Fetch, Weights, Worker};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

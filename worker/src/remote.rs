@@ -1,112 +1,157 @@
-//! A worker whose coordinator is another process.
+//! The workers of a process whose coordinator is another.
+
+mod cache;
+mod supply;
 
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_model::{Format, Piece, Tensor};
-use tandem_proto::cluster::TensorName;
+pub use cache::Cache;
+use futures_util::{StreamExt, future, stream};
+use supply::Supply;
 use tandem_proto::cluster::cluster_client::ClusterClient;
-use tandem_transport::{DialError, Identity, Node, dial};
-use tokio_stream::StreamExt;
+use tandem_proto::cluster::report::Kind;
+use tandem_proto::cluster::{Link, Report};
+use tandem_transport::{DialError, HEARTBEAT, Identity, LinkSpeed, Node, Traffic, dial, discover, facing};
+use tokio::sync::watch;
+use tokio_stream::wrappers::IntervalStream;
 use tonic::transport::Channel;
 
-use crate::{Error, Fetch, Result, Weights, Worker};
+use crate::{Error, Result, Worker};
 
 const RETRY: Duration = Duration::from_millis(500);
 
-/// Serves the coordinator at `address` (HOST:PORT), and joins again whenever it goes away. Returns only if
-/// trying again cannot help.
-pub async fn join(worker: Worker, address: &str, identity: &Identity) -> Result<Infallible> {
+/// Serves the coordinator at `address` (HOST:PORT), or else the one on the local network, and joins again whenever
+/// it goes away. Returns only if trying again cannot help.
+pub async fn join(
+    workers: &[Worker],
+    address: Option<&str>,
+    identity: Arc<Identity>,
+    cache: Option<Cache>,
+) -> Result<Infallible> {
     let mut last_problem = String::new();
     loop {
-        let problem = match attend(&worker, address, identity).await {
-            Ok(()) => "the coordinator has gone".into(),
-            Err(error @ (Error::Dial(DialError::WrongToken(_)) | Error::Refused(_))) => return Err(error),
+        let attend = async { Visit::begin(address, &identity).await?.attend(workers, cache.as_ref()).await };
+        let problem = match attend.await {
+            Ok(()) => {
+                last_problem.clear();
+                "the coordinator has gone".into()
+            }
+            // Anyone on the network can answer a search, and must not be able to stop a worker by it.
+            Err(error @ Error::Dial(DialError::WrongToken(_))) if address.is_some() => return Err(error),
+            Err(error @ Error::Refused(_)) => return Err(error),
             Err(error) => error.to_string(),
         };
         if problem != last_problem {
-            tracing::warn!(worker = worker.name(), "{problem}; trying again until it is there");
+            tracing::warn!("{problem}; trying again until it is there");
             last_problem = problem;
         }
         tokio::time::sleep(RETRY).await;
     }
 }
 
-async fn connect(name: &str, identity: &Identity) -> Result<(SocketAddr, Channel)> {
-    let addresses = tokio::net::lookup_host(name).await;
-    let mut failure = Error::Other(format!("{name} has no address"));
-    for address in addresses.map_err(|error| Error::Other(format!("cannot look up {name}: {error}")))? {
-        match dial(address, identity).await {
-            Ok(channel) => return Ok((address, channel)),
-            Err(error @ DialError::WrongToken(_)) => return Err(error.into()),
-            Err(error) => failure = error.into(),
-        }
-    }
-    Err(failure)
-}
-
-/// A free port on the one interface that faces the coordinator.
-fn facing(coordinator: SocketAddr) -> std::io::Result<SocketAddr> {
-    let any = if coordinator.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let probe = UdpSocket::bind(SocketAddr::new(any, 0))?;
-    probe.connect(coordinator)?;
-    Ok(SocketAddr::new(probe.local_addr()?.ip(), 0))
-}
-
-async fn attend(worker: &Worker, name: &str, identity: &Identity) -> Result<()> {
-    let (address, channel) = connect(name, identity).await?;
-    let node = facing(address).and_then(|local| Node::bind(local, identity));
-    let node = node.map_err(|error| Error::Other(format!("cannot open a UDP port: {error}")))?;
-    let client = ClusterClient::new(channel);
-    let (session, reports) = worker.open(node.clone(), node.port());
-    let result = match client.clone().join(reports).await {
-        Ok(orders) => {
-            tracing::info!(worker = worker.name(), "joined {address}");
-            let weights = Arc::new(Remote(client, tokio::runtime::Handle::current()));
-            session.follow(orders.into_inner().map_while(Result::ok), weights, Some(address)).await;
-            Ok(())
-        }
-        Err(status) if status.code() == tonic::Code::FailedPrecondition => {
-            Err(Error::Refused(status.message().into()))
-        }
-        Err(status) => Err(Error::Other(format!("cannot join {address}: {}", status.message()))),
+async fn find(name: Option<&str>, identity: &Arc<Identity>) -> Result<Vec<SocketAddr>> {
+    let Some(name) = name else {
+        let identity = identity.clone();
+        let found = tokio::task::spawn_blocking(move || discover(&identity)).await;
+        return Ok(found.map_err(|error| Error::Other(error.to_string()))??);
     };
-    node.close();
-    result
+    let addresses = tokio::net::lookup_host(name).await;
+    Ok(addresses.map_err(|error| Error::Other(format!("cannot look up {name}: {error}")))?.collect())
 }
 
-struct Remote(ClusterClient<Channel>, tokio::runtime::Handle);
+/// One time that this process is connected to a coordinator.
+struct Visit {
+    address: SocketAddr,
+    orders: ClusterClient<Channel>,
+    weights: ClusterClient<Channel>,
+    node: Node,
+    /// Absent if UDP does not get through. The coordinator then refuses, but first compares versions.
+    link: Option<Link>,
+    /// Set when any worker's membership ends, as all then join again together.
+    over: watch::Sender<bool>,
+}
 
-impl Weights for Remote {
-    fn open(&self, _: Vec<Piece>) -> Fetch {
-        let (client, runtime) = (self.0.clone(), self.1.clone());
-        Box::new(move |piece| {
-            let tensor = runtime.block_on(fetch(client.clone(), piece));
-            tensor.map_err(|cause| Error::Fetch { name: piece.to_string(), cause: cause.to_string() })
-        })
+impl Visit {
+    async fn begin(name: Option<&str>, identity: &Arc<Identity>) -> Result<Self> {
+        let calls = find(name, identity).await?.into_iter().map(|address| async move {
+            let [orders, weights] =
+                [Traffic::Orders, Traffic::Weights].map(|kind| dial(address, identity, kind));
+            future::try_join(orders, weights).await.map(|channels| (address, channels))
+        });
+        let mut failure = Error::Other("the coordinator has no address".into());
+        for call in calls {
+            match call.await {
+                Ok((address, channels)) => return Self::over(address, channels, identity).await,
+                Err(_) if matches!(failure, Error::Dial(DialError::WrongToken(_))) => (),
+                Err(error) => failure = error.into(),
+            }
+        }
+        Err(failure)
+    }
+
+    async fn over(address: SocketAddr, channels: (Channel, Channel), identity: &Identity) -> Result<Self> {
+        let node = facing(address).and_then(|host| Node::bind((host, 0).into(), identity));
+        let node = node.map_err(|error| Error::Other(format!("cannot open a UDP port: {error}")))?;
+        let speed = node.measure(address).await.inspect_err(|error| tracing::debug!("{error}")).ok();
+        let link =
+            speed.map(|LinkSpeed { latency, bandwidth }| Link { latency: latency.as_secs_f64(), bandwidth });
+        let (orders, weights) = (ClusterClient::new(channels.0), ClusterClient::new(channels.1));
+        Ok(Self { address, orders, weights, node, link, over: watch::Sender::new(false) })
+    }
+
+    /// Returns once every device is free.
+    async fn attend(self, workers: &[Worker], cache: Option<&Cache>) -> Result<()> {
+        let memberships = workers.iter().map(|worker| async {
+            let result = self.serve(worker, cache).await;
+            self.over.send_replace(true);
+            result
+        });
+        future::join_all(memberships).await.into_iter().collect()
+    }
+
+    async fn serve(&self, worker: &Worker, cache: Option<&Cache>) -> Result<()> {
+        let (address, link, name) = (self.address, self.link, worker.name());
+        let ended = || {
+            let mut over = self.over.subscribe();
+            Box::pin(async move { drop(over.wait_for(|&over| over).await) })
+        };
+        let (session, reports) = worker.open(self.node.clone(), self.node.port());
+        let reports = reports.map(move |mut report| {
+            if let Some(Kind::Hello(hello)) = &mut report.kind {
+                hello.link = link;
+            }
+            report
+        });
+        let beats = tokio::time::interval_at(tokio::time::Instant::now() + HEARTBEAT, HEARTBEAT);
+        let beats = IntervalStream::new(beats).map(|_| Report::default());
+        let reports = stream::select(reports, beats).take_until(ended());
+        let orders = self.orders.clone().join(reports).await.map_err(|status| match status.code() {
+            tonic::Code::FailedPrecondition => Error::Refused(status.message().into()),
+            _ => Error::Other(format!("cannot join {address}: {}", status.message())),
+        })?;
+        let Link { latency, bandwidth } = link.unwrap_or_default();
+        let (latency, bandwidth) = (latency * 1e3, bandwidth * 8e-6);
+        tracing::info!(worker = name, "joined {address}, {latency:.2} ms away at {bandwidth:.0} Mbit/s");
+
+        let supply = Arc::new(Supply::new(name, self.weights.clone(), cache.cloned()));
+        let mut orders = orders.into_inner().take_until(ended());
+        let orders = stream::poll_fn(|context| {
+            orders.poll_next_unpin(context).map(|order| {
+                // Any order replaces the last, as does their end.
+                supply.interrupt();
+                order?.ok()
+            })
+        });
+        session.follow(orders, supply.clone(), Some(address)).await;
+        Ok(())
     }
 }
 
-async fn fetch(
-    mut client: ClusterClient<Channel>,
-    piece: &Piece,
-) -> Result<Tensor, Box<dyn std::error::Error>> {
-    let mut chunks =
-        client.fetch(TensorName { piece: postcard::to_stdvec(piece)?.into() }).await?.into_inner();
-    let first = chunks.message().await?.ok_or("nothing came")?;
-    let header = first.header.ok_or("it has no header")?;
-    let format: Format = postcard::from_bytes(&header.format)?;
-    let (rows, columns) = (header.rows.try_into()?, header.columns.try_into()?);
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(format.size(rows, columns)?)?;
-    bytes.extend_from_slice(&first.data);
-    while let Some(chunk) = chunks.message().await? {
-        bytes.extend_from_slice(&chunk.data);
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.node.close();
     }
-    if xxhash_rust::xxh3::xxh3_64(&bytes) != header.hash {
-        return Err("it does not match its hash".into());
-    }
-    Ok(Tensor::new(format, rows, columns, bytes)?)
 }
