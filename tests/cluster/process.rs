@@ -11,6 +11,13 @@ pub const TOKEN: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0123456
 /// Tests run side by side, so each CPU worker takes one thread.
 pub const ONE_CPU: &str = "--devices cpu --threads 1";
 
+/// Writes past the test harness's capture, which would hide the word from a passing test.
+pub fn skip(reason: impl std::fmt::Display) {
+    use std::io::Write;
+    let (test, mut stderr) = (std::thread::current(), std::io::stderr());
+    writeln!(stderr, "{} skipped: {reason}", test.name().unwrap_or("a test")).unwrap();
+}
+
 /// Asks until there is an answer.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut ask: impl FnMut() -> Option<T>) -> T {

@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use tokio_stream::Stream;
 use tonic::Status;
 
+const SENT: &str = "tandem_weights_sent_bytes_total";
 const CHUNK_BYTES: usize = 1 << 16;
 /// A piece that has to be converted takes memory while it is made.
 const MADE_AT_ONCE: usize = 4;
@@ -28,6 +29,7 @@ fn piece(name: &TensorName) -> Result<Piece, Status> {
 
 impl Store {
     pub fn new(model: Arc<Model>) -> Self {
+        metrics::counter!(SENT).increment(0);
         Self { model, headers: Mutex::default(), making: Semaphore::new(MADE_AT_ONCE) }
     }
 
@@ -58,7 +60,7 @@ impl Store {
         let offset = offset.ok_or_else(|| Status::out_of_range("the offset is past the tensor's end"))?;
         Ok(tokio_stream::iter((offset..bytes.len()).step_by(CHUNK_BYTES).map(move |start| {
             let data = bytes.slice(start..bytes.len().min(start + CHUNK_BYTES));
-            metrics::counter!("tandem_weights_sent_bytes_total").increment(data.len() as u64);
+            metrics::counter!(SENT).increment(data.len() as u64);
             TensorChunk { data }
         })))
     }
