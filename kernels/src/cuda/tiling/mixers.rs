@@ -86,9 +86,9 @@ impl Target {
         let most_blocks = if heads.size > 128 { 1 } else { 2 };
         let warps = if page_bytes + 128 * row_bytes <= self.shared_bytes { 8 } else { 4 };
         let prefill_shared = page_bytes + 16 * warps * row_bytes;
-        let stages = if 2 * page_bytes + 16 * row_bytes <= self.shared_bytes { 2 } else { 1 };
-        let partials = 16 * heads.group() * (heads.size + 2);
-        let decode_shared = (stages * page_bytes).max(partials) + 16 * row_bytes;
+        let stages = if 2 * page_bytes + 32 * row_bytes <= self.shared_bytes { 2 } else { 1 };
+        let partials = 16 * 16 * (heads.size + 2);
+        let decode_shared = (stages * page_bytes).max(partials) + 32 * row_bytes;
         let resident = |shared| self.resident(shared).clamp(1, most_blocks);
         let splits = (resident(decode_shared) * self.processors / heads.kv).clamp(1, 64);
         let kernel = |name, threads| {
