@@ -151,7 +151,9 @@ impl Backend for Cuda {
             (Vec::from_iter(kernels.iter().map(|kernel| kernel.summary())), DefaultHasher::new());
         kernels.hash(&mut hash);
         names.dedup();
-        format!("{} {} #{:06x}", self.tier(kernels[0]), names.join(", "), hash.finish() >> 40)
+        let tier =
+            if prepared.substitutes.plain.contains(&(op, phase)) { "plain" } else { self.tier(kernels[0]) };
+        format!("{tier} {} #{:06x}", names.join(", "), hash.finish() >> 40)
     }
 
     fn use_plain(&mut self, ops: &[usize], phase: Phase) -> Result<()> {
