@@ -7,6 +7,7 @@ constexpr int SENDS = 1, SIGNALS = 2, ADDS = 4;
 struct Sum {
     const Exchange& job;
     const u32 number = job.number();
+    const int rows = job.step->rows;
     const bool first = job.index == 0;
     u32 checksum = 0;
 
@@ -42,8 +43,7 @@ struct Sum {
     }
 
     INLINE void decode() {
-        const int pair = blockIdx.x * blockDim.x + threadIdx.x, pairs = job.pitch / 2,
-                  end = job.step->rows * pairs;
+        const int pair = blockIdx.x * blockDim.x + threadIdx.x, pairs = job.pitch / 2, end = rows * pairs;
         if (2 * pair >= job.width) return;
         for (int at = pair; at < end; at += pairs) {
             const float2 own = change(at);
@@ -64,7 +64,6 @@ struct Sum {
 
     // Rows are sent one ahead of those that are added, so that both directions of a bus are busy.
     INLINE void prefill() {
-        const int rows = job.step->rows;
         for (int row = blockIdx.x, before = row - gridDim.x; before < rows; before = row, row += gridDim.x) {
             if (row < rows && job.stages & SENDS) {
                 each_pair(row, [&](u64 at) {
