@@ -11,7 +11,7 @@ use tandem_step::{PAGE_TOKENS, PREFILL_ALIGNMENT};
 
 use self::trials::{Crowded, TURN_TOKENS, Trials};
 
-const MAX_STREAMS: i64 = 16;
+const MAX_STREAMS: i64 = 64;
 /// The first use of each kernel at each depth is audited, so a prompt of up to this length is read untimed.
 const WARM_UP_TOKENS: usize = 4096;
 
@@ -78,6 +78,7 @@ impl Args {
         let pages = |tokens: usize| tokens.div_ceil(PAGE_TOKENS) + 1;
         self.cluster.extra_pages =
             (streams - 1) * pages(most) + beside * pages(most / PREFILL_ALIGNMENT + PAGE_TOKENS);
+        self.cluster.slots = Some(streams + beside);
         Ok(())
     }
 

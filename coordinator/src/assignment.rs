@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tandem_model::Model;
+use tandem_model::{DrafterSpec, Model};
 use tandem_proto::cluster::{self, Assignment};
 use tandem_step::Limits;
 
@@ -23,6 +23,8 @@ pub(crate) struct Placement {
     pub stages: usize,
     pub limits: Limits,
     pub context: usize,
+    /// The last stage runs the model's prediction head.
+    pub drafts: bool,
     /// What the planner minimises, in seconds.
     pub cost: f64,
     pub speed: Speed,
@@ -87,12 +89,16 @@ impl Assigner {
     pub fn place(&self, members: &Members, id: u64) -> Result<Placement, PlanError> {
         let devices = devices(members);
         let planner = Planner::new(&self.model, &self.settings, &devices);
-        let plan = planner.plan()?;
+        let plan = match planner.plan() {
+            Err(_) if self.drafter().is_some() => return self.without_drafter().place(members, id),
+            plan => plan?,
+        };
         Ok(Placement {
             seats: self.seats(&planner, &plan, members, id),
             stages: plan.stages.len(),
             limits: plan.limits,
             context: plan.context,
+            drafts: self.drafter().is_some(),
             cost: plan.speed.request_seconds(),
             speed: plan.speed,
             reasons: planner.reasons(&plan),
@@ -100,7 +106,15 @@ impl Assigner {
     }
 
     pub fn largest_context(&self, members: &Members) -> usize {
-        Planner::new(&self.model, &self.settings, &devices(members)).largest_context()
+        Planner::new(&self.model, &self.without_drafter().settings, &devices(members)).largest_context()
+    }
+
+    fn drafter(&self) -> Option<DrafterSpec> {
+        self.model.drafter().filter(|_| self.settings.speculate)
+    }
+
+    fn without_drafter(&self) -> Self {
+        Self::new(self.model.clone(), &Settings { speculate: false, ..self.settings.clone() })
     }
 
     fn seats(&self, planner: &Planner, plan: &Plan, members: &Members, id: u64) -> Vec<Seat> {
@@ -114,6 +128,8 @@ impl Assigner {
                 let (&member, Member { name, device: about, .. }) = all[device];
                 let shard = self.model.shard(&group.parts.division, stage.layers.clone(), rank);
                 let memory = group.memory(rank, &stage.layers, &plan.limits);
+                let drafter = self.drafter().filter(|_| rank == 0 && shard.head().is_some());
+                let pieces = shard.pieces().into_iter().chain(drafter.iter().flat_map(DrafterSpec::pieces));
                 let status = StageStatus {
                     worker: name.clone(),
                     device: format!("{} ({})", about.id, about.description),
@@ -121,7 +137,7 @@ impl Assigner {
                     rank,
                     ranks: shard.ranks,
                     share: group.parts.shares[rank],
-                    weight_bytes: shard.pieces().iter().map(|piece| self.model.piece_bytes(piece)).sum(),
+                    weight_bytes: pieces.map(|piece| self.model.piece_bytes(&piece)).sum(),
                     held_weight_bytes: memory.weights as u64,
                     kv_bytes: memory.kv as u64,
                     state_bytes: memory.state as u64,
@@ -131,7 +147,7 @@ impl Assigner {
                     reserve_bytes: about.reserve,
                     ..StageStatus::default()
                 };
-                let work = (shard, plan.limits, self.settings.kv, self.settings.verify);
+                let work = (shard, plan.limits, self.settings.kv, self.settings.verify, drafter.is_some());
                 let assignment = Assignment {
                     plan: id,
                     stage: first as u32,

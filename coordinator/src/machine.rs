@@ -243,9 +243,10 @@ impl Machine {
         let model = self.model;
         let Some(plan) = self.plan() else { return };
         if plan.loading.remove(&member).is_some() && plan.loading.is_empty() {
-            let Placement { stages, context, limits: Limits { rows, pages, slots, snapshots }, .. } =
-                plan.placement;
-            self.scheduler.resume(Shape { stages, rows, pages, slots, snapshots, context, ..model });
+            let Placement {
+                stages, context, drafts, limits: Limits { rows, pages, slots, snapshots }, ..
+            } = plan.placement;
+            self.scheduler.resume(Shape { stages, rows, pages, slots, snapshots, context, drafts, ..model });
             self.probe();
         }
     }
@@ -270,9 +271,9 @@ impl Machine {
         let seats = &plan.placement.seats;
         let last = seats.last().map(|seat| seat.member);
         match (cargo, self.scheduler.oldest()) {
-            (Cargo::Sampled(sampled), _) => {
+            (Cargo::Sampled(sampled, drafts), _) => {
                 let before = self.scheduler.totals.generated_tokens;
-                if self.scheduler.complete(sampled, self.now) {
+                if self.scheduler.complete(sampled, drafts, self.now) {
                     if self.scheduler.totals.generated_tokens > before {
                         self.health.credit(|member| plan.seat(member).is_some());
                     }

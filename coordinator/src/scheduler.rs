@@ -4,19 +4,23 @@
 //! out again at once: whatever still writes to it runs first.
 
 mod forming;
+mod guessing;
+mod head;
 mod job;
 mod lookup;
 mod pace;
 mod prefix;
 mod repair;
+mod results;
 mod store;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use tandem_step::{DECODE_ROWS, PAGE_TOKENS, Phase, Sampled};
+use tandem_step::{DECODE_ROWS, PAGE_TOKENS, Phase};
 
+use self::head::HeadRecord;
 use self::job::Job;
 pub(crate) use self::job::RequestId;
 use self::pace::{DecodeCost, PrefillCost};
@@ -43,6 +47,8 @@ pub(crate) struct Shape {
     pub vocab: usize,
     pub recurrent: bool,
     pub speculate: bool,
+    /// The last stage runs the model's prediction head.
+    pub drafts: bool,
 }
 
 struct Running {
@@ -58,6 +64,8 @@ struct Running {
     last_step: u64,
     /// Guesses are in flight, so its next position is not known.
     guessing: bool,
+    /// Its last step is to bring a draft.
+    awaits_draft: bool,
     /// The snapshot that its first step starts from.
     restore: Option<u32>,
     marks: Vec<Mark>,
@@ -105,6 +113,7 @@ pub(crate) struct Scheduler {
     last_return: Duration,
     prefill_cost: PrefillCost,
     decode_cost: DecodeCost,
+    head: HeadRecord,
     pub totals: Totals,
     /// For clients, in order.
     pub events: Vec<(RequestId, Result<Event, RequestError>)>,
@@ -126,6 +135,7 @@ impl Scheduler {
             last_return: Duration::ZERO,
             prefill_cost: PrefillCost::default(),
             decode_cost: DecodeCost::default(),
+            head: HeadRecord::default(),
             totals: Totals::default(),
             events: Vec::new(),
         }
@@ -142,9 +152,9 @@ impl Scheduler {
 
     pub fn resume(&mut self, shape: Shape) {
         (self.shape, self.prefixes, self.first_step) = (shape, Prefixes::new(shape), self.steps + 1);
-        (self.prefill_cost, self.decode_cost) = Default::default();
+        (self.prefill_cost, self.decode_cost, self.head) = Default::default();
         let context = shape.context;
-        let cause = format!("a worker was lost, and the others hold a context of only {context} tokens");
+        let cause = format!("the workers have changed, and now hold a context of only {context} tokens");
         self.fail_queued(|tokens| tokens >= context, &RequestError::Failed(cause));
     }
 
@@ -295,99 +305,5 @@ impl Scheduler {
                 self.fail(id, error);
             }
         }
-    }
-
-    /// When the oldest step in flight began, and the seconds that it should take at most.
-    pub fn awaited(&self) -> Option<(Duration, f64)> {
-        let flight = self.flights.front()?;
-        let (rows, depth) = flight.size();
-        let seconds = match flight.phase {
-            Phase::Prefill => self.prefill_cost.row(depth) * self.shape.stages as f64,
-            Phase::Decode => self.decode_cost.of(1),
-        };
-        Some((flight.sent.max(self.last_return), rows as f64 * seconds))
-    }
-
-    /// Takes what the oldest step in flight drew. Returns false if that does not match the step.
-    pub fn complete(&mut self, sampled: Vec<Sampled>, now: Duration) -> bool {
-        let known = sampled.iter().all(|sampled| (sampled.token as usize) < self.shape.vocab);
-        let draws = |flight: &Flight| flight.parts.iter().map(|part| part.draws).sum::<usize>();
-        let Some(mut flight) = self.flights.pop_front_if(|flight| known && draws(flight) == sampled.len())
-        else {
-            return false;
-        };
-        self.time(&flight, now);
-        flight.snapshots.drain(..).for_each(|snapshot| self.prefixes.keep(snapshot));
-        let mut sampled = sampled.into_iter();
-        for part in &flight.parts {
-            self.advance(&flight, part, sampled.by_ref().take(part.draws).collect());
-        }
-        true
-    }
-
-    fn time(&mut self, flight: &Flight, now: Duration) {
-        let began = flight.sent.max(std::mem::replace(&mut self.last_return, now));
-        let (rows, depth) = flight.size();
-        match flight.phase {
-            Phase::Prefill => self.prefill_cost.note(rows, depth, (now - began).as_secs_f64()),
-            Phase::Decode if self.shape.stages == 1 => {
-                self.decode_cost.note(rows, (now - began).as_secs_f64())
-            }
-            Phase::Decode if flight.behind_prefill => (),
-            // The whole trip, links and all, is what a right guess saves.
-            Phase::Decode => self.decode_cost.note(rows, (now - flight.sent).as_secs_f64()),
-        }
-    }
-
-    /// Releases a sequence's tokens, up to and including the first that was not guessed.
-    fn advance(&mut self, flight: &Flight, part: &Part, sampled: Vec<Sampled>) {
-        let Some(index) = self.running.iter().position(|running| Some(running.job.id) == part.request) else {
-            return;
-        };
-        let (running, totals) = (&mut self.running[index], &mut self.totals);
-        let (job, mut accepted, mut finished) = (&mut running.job, 0, false);
-        job.history.computed[flight.phase as usize] = flight.number;
-        let length = job.tokens.len();
-        for sampled in sampled {
-            let (guessed, token) = (job.told >= part.rows.end, sampled.token);
-            let event = job.tell(sampled, flight.number, self.shape.context);
-            finished = event.finish.is_some();
-            self.events.push((job.id, Ok(event)));
-            if finished || guessed && part.guesses.get(accepted) != Some(&token) {
-                break;
-            }
-            accepted += usize::from(guessed);
-        }
-        if self.shape.speculate && job.tokens.len() > length && !finished {
-            job.lookup.follow(&job.tokens);
-        }
-        if job.id != PROBE {
-            totals.prompt_tokens += job.prompt.min(part.rows.end).saturating_sub(part.rows.start) as u64;
-            totals.generated_tokens += (job.tokens.len() - length) as u64;
-        }
-        running.done = part.rows.end + if self.shape.recurrent { 0 } else { accepted };
-        if !running.is_alone() {
-            running.job.history.alone_until = 0;
-        }
-        running.named = running.done.div_ceil(PAGE_TOKENS);
-        if !part.guesses.is_empty() {
-            (running.sent, running.guessing) = (running.done, false);
-            totals.guessing_steps += 1;
-            totals.guessed_tokens += part.guesses.len() as u64;
-            totals.accepted_tokens += accepted as u64;
-        }
-        self.prefixes.publish(running, part.rows.start);
-        if finished {
-            self.evict(index);
-        }
-    }
-}
-
-impl Flight {
-    /// Its rows, and their mean depth.
-    fn size(&self) -> (usize, usize) {
-        let rows = |part: &Part| part.rows.len() + part.guesses.len();
-        let total: usize = self.parts.iter().map(rows).sum();
-        (total, self.parts.iter().map(|part| rows(part) * part.rows.start).sum::<usize>() / total)
     }
 }

@@ -35,4 +35,5 @@ pub use program::{
     Attend, Buffer, ExpertSet, Heads, Matrix, Mixture, Norm, Op, Operand, Parts, Program, Recur, Vector,
 };
 pub use reference::Reference;
+pub use sampling::shifted_seed;
 pub use tap::{Recording, Tap};

@@ -20,6 +20,15 @@ fn mix(bits: u64) -> u64 {
     bits ^ bits >> 31
 }
 
+/// The seed that has at each position the noise that `seed` has `ahead` positions later.
+pub fn shifted_seed(seed: u64, ahead: u64) -> u64 {
+    // The inverse of `mix`.
+    let bits = mix(seed).wrapping_add(GOLDEN.wrapping_mul(ahead));
+    let bits = (bits ^ bits >> 31 ^ bits >> 62).wrapping_mul(0x3196_42b2_d24d_8ec3);
+    let bits = (bits ^ bits >> 27 ^ bits >> 54).wrapping_mul(0x96de_1b17_3f11_9089);
+    bits ^ bits >> 30 ^ bits >> 60
+}
+
 impl Draw<'_> {
     /// What the noise of every token in this draw comes from.
     pub fn noise_key(&self) -> u64 {
@@ -124,6 +133,15 @@ mod tests {
     use super::*;
 
     const PROBABILITIES: [f32; 5] = [0.05, 0.4, 0.1, 0.3, 0.15];
+
+    #[test]
+    fn a_shifted_seed_has_the_noise_of_a_later_position() {
+        let key = |seed, position| {
+            let sampling = Sampling { seed, ..Sampling::GREEDY };
+            Draw { row: 0, slot: 0, position, sampling, steering: &Default::default() }.noise_key()
+        };
+        (0..100).for_each(|seed| assert_eq!(key(shifted_seed(seed, 900), 7), key(seed, 907)));
+    }
 
     fn assert_frequencies(sampling: Sampling, weights: [f32; 5]) {
         const DRAWS: usize = 40_000;

@@ -5,16 +5,18 @@ use crate::recipe::{Recipe, Recipes};
 use crate::{Error, Experts, FeedForward, Layer, Mixer, ModelSpec, Result};
 
 pub(crate) fn arrange(spec: &ModelSpec, recipes: &mut Recipes) -> Result<()> {
-    for (index, layer) in spec.layers.iter().enumerate() {
-        let mut parts = LayerParts { recipes, index, hidden: spec.hidden };
-        if let Mixer::Attention(attention) = layer.mixer
-            && attention.gated
-        {
-            parts.unzip("attn_q", attention.heads, attention.head_dim, ["attn_q", "attn_gate"])?;
-        }
-        if let FeedForward::Experts(experts) = layer.feed_forward {
-            parts.experts(experts)?;
-        }
+    (0..spec.layers.len()).try_for_each(|index| arrange_layer(spec, index, recipes))
+}
+
+pub(crate) fn arrange_layer(spec: &ModelSpec, index: usize, recipes: &mut Recipes) -> Result<()> {
+    let (layer, mut parts) = (spec.layers[index], LayerParts { recipes, index, hidden: spec.hidden });
+    if let Mixer::Attention(attention) = layer.mixer
+        && attention.gated
+    {
+        parts.unzip("attn_q", attention.heads, attention.head_dim, ["attn_q", "attn_gate"])?;
+    }
+    if let FeedForward::Experts(experts) = layer.feed_forward {
+        parts.experts(experts)?;
     }
     Ok(())
 }

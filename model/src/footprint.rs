@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tandem_step::{DECODE_ROWS, KvType};
 
 use crate::spec::Part;
-use crate::{Delta, Division, Experts, FeedForward, Format, Layer, Mixer, Model, ModelSpec};
+use crate::{Delta, Division, DrafterSpec, Experts, FeedForward, Format, Layer, Mixer, Model, ModelSpec};
 
 /// How a backend keeps things, in bytes. The default is the bare values.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -214,6 +214,19 @@ impl Model {
             scratch,
             head_scratch: sizes.scratch.logit * (DECODE_ROWS * all.max(share)) as f64,
         }
+    }
+
+    /// What the prediction head, if there is one, takes beside a rank of the last stage.
+    pub fn drafter_bytes(&self, beside: &Footprint, sizes: &Sizes) -> f64 {
+        let Some(drafter) = self.drafter() else { return 0.0 };
+        let weights = drafter.device_pieces().into_iter().filter_map(|piece| {
+            let recipe = self.recipes.get(&piece.name)?;
+            let (rows, columns) = piece.cut.shape(recipe.shape());
+            Some(sizes.matrix(recipe.format, rows, columns))
+        });
+        let (kv, _) = sizes.kept(drafter.shard.spec.layers[self.spec.layers.len()].mixer, KvType::F16);
+        let scratch = beside.scratch + beside.head_scratch + beside.row_scratch * DrafterSpec::ROWS as f64;
+        weights.sum::<f64>() + (kv * DrafterSpec::SLOTS * DrafterSpec::WINDOW) as f64 + scratch
     }
 
     /// Adds one of layer `index`'s tensors to its block.

@@ -6,6 +6,7 @@ mod arrange;
 mod checkpoint;
 mod cut;
 mod division;
+mod drafter;
 mod error;
 mod family;
 mod footprint;
@@ -21,6 +22,7 @@ mod tensor;
 
 pub use cut::{Cut, Piece, Runs};
 pub use division::Division;
+pub use drafter::DrafterSpec;
 pub use error::{Error, Result};
 pub use footprint::{BlockSize, Footprint, Scratch, Sizes};
 pub use format::{Format, lookup};

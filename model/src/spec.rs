@@ -144,7 +144,7 @@ impl Layer {
         format!("blk.{index}.{part}")
     }
 
-    fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {
+    pub(crate) fn weights(&self, index: usize, hidden: usize) -> Vec<Weight> {
         Self::parts(Some(self.mixer), Some(self.feed_forward), hidden)
             .map(|(part, rows, columns)| Weight { name: Self::tensor_name(index, part), rows, columns })
             .collect()

@@ -2,6 +2,8 @@
 
 mod fault;
 
+use std::time::Duration;
+
 pub use fault::Fault;
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +67,8 @@ pub struct Step {
     pub sequences: Vec<Sequence>,
     /// Made in order, before any row runs.
     pub copies: Vec<StateCopy>,
+    /// How many tokens the model's prediction head is to guess after each sequence that draws.
+    pub drafts: u8,
 }
 
 /// Copies all recurrent state from one slot or snapshot to another.
@@ -76,7 +80,7 @@ pub struct StateCopy {
 
 impl Step {
     pub fn new(phase: Phase, sequences: Vec<Sequence>) -> Self {
-        Self { phase, sequences, copies: Vec::new() }
+        Self { phase, sequences, copies: Vec::new(), drafts: 0 }
     }
 
     pub fn rows(&self) -> usize {
@@ -196,6 +200,14 @@ impl Sampling {
 pub struct Sampled {
     pub token: u32,
     pub logprobs: Option<Logprobs>,
+}
+
+/// What the model's prediction head made of a step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Drafts {
+    /// For each sequence, guesses at what follows the first of its draws that was not guessed.
+    pub tokens: Vec<Vec<u32>>,
+    pub time: Duration,
 }
 
 /// The model's own log probabilities, before temperature and filters.

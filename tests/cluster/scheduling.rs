@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
 use tandem_coordinator::{Coordinator, Event, Request, Settings, Split, State, Totals};
 use tandem_kernels::Device;
 use tandem_model::Model;
@@ -10,7 +11,9 @@ use tandem_transport::Node;
 use tandem_worker::Worker;
 
 use crate::process::PATIENCE;
+use crate::server::Server;
 
+const TRAINED: &str = "tests/families/fixtures/trained";
 const REQUESTS: usize = 16;
 const CONTEXT: usize = 256;
 /// Half of the prompts start with the same tokens, as a system prompt does.
@@ -119,4 +122,23 @@ fn a_dense_model_answers_alike_in_a_crowd_with_guesses_and_after_preemption() {
 #[test]
 fn so_does_a_hybrid() {
     check("tests/families/fixtures/qwen3_5_moe/model.gguf");
+}
+
+#[test]
+fn so_does_a_hybrid_with_a_prediction_head() {
+    check(TRAINED);
+}
+
+/// Its model knows a text by heart, which is not in the prompt, so only the head can guess it.
+#[test]
+fn a_trained_head_guesses_right() {
+    let record: Value =
+        serde_json::from_slice(&std::fs::read(format!("{TRAINED}/drafts.json")).unwrap()).unwrap();
+    let (prompt, rest) = record["text"].as_str().unwrap().split_at(20);
+    let server = Server::ready(TRAINED, "--devices cpu,cpu --threads 1 --split layers");
+    let answer = server.complete(&json!({"prompt": prompt, "temperature": 0, "max_tokens": rest.len()}));
+    assert_eq!(answer["choices"][0]["text"], rest);
+    let [guessed, accepted] =
+        ["guessed", "accepted"].map(|kind| server.metric(&format!("tandem_{kind}_tokens_total")));
+    assert!(accepted > 0.9 * guessed, "{accepted} of {guessed}");
 }

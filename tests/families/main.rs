@@ -2,13 +2,14 @@
 //!
 //! `fixtures/make.py` makes the models and records what transformers computes from them.
 
+mod drafter;
 mod pass;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use pass::Record;
-use tandem_kernels::Device;
+use tandem_kernels::{Backend, Device};
 use tandem_model::{FeedForward, Mixer, Model, ModelSpec, Rope};
 
 /// The reference keeps keys and values in f16, where transformers has f32.
@@ -21,17 +22,22 @@ fn fixture(family: &str, file: &str) -> PathBuf {
     Path::new("tests/families/fixtures").join(family).join(file)
 }
 
+fn open(device: Device, subject: &str) -> Option<Box<dyn Backend>> {
+    match device.open() {
+        Err(error @ tandem_kernels::Error::Unavailable(_)) => {
+            // Written past the harness, which captures `eprintln!`.
+            let notice = format!("{subject} on {device} skipped: {error}\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
+            None
+        }
+        backend => Some(backend.unwrap()),
+    }
+}
+
 fn check(device: Device, family: &str, files: &[&str], tolerance: f32) {
     let record = Record::read(&fixture(family, "expected.json"));
     for file in [""].iter().chain(files) {
-        let mut backend = match device.open() {
-            Err(error @ tandem_kernels::Error::Unavailable(_)) => {
-                // Written past the harness, which captures `eprintln!`.
-                let notice = format!("{family} on {device} skipped: {error}\n");
-                return std::io::stderr().write_all(notice.as_bytes()).unwrap();
-            }
-            backend => backend.unwrap(),
-        };
+        let Some(mut backend) = open(device, family) else { return };
         let path = fixture(family, file);
         let model = Model::open(&path).unwrap_or_else(|error| panic!("{error}"));
         let distance = record.distance(&mut *backend, &model, model.spec());

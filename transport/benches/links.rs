@@ -43,8 +43,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let (mut hops, mut exchanges, words) = (Vec::new(), Vec::new(), vec![1; values]);
         for _ in 0..rounds {
             if rank == 0 {
-                let frame =
-                    Frame { number, cargo: Cargo::Sampled(Vec::new()), rows: vec![1.0; values], rows_sum: 0 };
+                let frame = Frame {
+                    number,
+                    cargo: Cargo::Sampled(Vec::new(), Default::default()),
+                    rows: vec![1.0; values],
+                    rows_sum: 0,
+                };
                 std::thread::sleep(REST);
                 let start = Instant::now();
                 outlet.send(frame);

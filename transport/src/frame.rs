@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tandem_step::{Fault, Sampled, Step};
+use tandem_step::{Drafts, Fault, Sampled, Step};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -31,7 +31,7 @@ pub enum Cargo {
     /// Stages remain.
     Step(Step),
     /// The last stage is done, and every verdict was clean.
-    Sampled(Vec<Sampled>),
+    Sampled(Vec<Sampled>, Drafts),
     /// Later stages pass this on without running the step. `seat` counts the ranks of all stages, in order.
     Faulted { seat: u32, faults: Vec<Fault> },
 }
@@ -104,7 +104,7 @@ mod tests {
     async fn every_flipped_bit_and_every_cut_is_refused() {
         let frame = Frame {
             number: 5,
-            cargo: Cargo::Sampled(vec![Sampled { token: 9, logprobs: None }]),
+            cargo: Cargo::Sampled(vec![Sampled { token: 9, logprobs: None }], Drafts::default()),
             rows: vec![1.5, -2.0],
             rows_sum: 7,
         };

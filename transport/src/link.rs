@@ -179,7 +179,7 @@ mod tests {
     fn frame(number: u64) -> Frame {
         Frame {
             number,
-            cargo: Cargo::Sampled(Vec::new()),
+            cargo: Cargo::Sampled(Vec::new(), Default::default()),
             rows: (0..100_000).map(|value| value as f32).collect(),
             rows_sum: 0,
         }

@@ -1,11 +1,13 @@
 //! A worker: one device that runs the stage which its coordinator assigns.
 
+mod drafter;
 mod pass;
 mod ranks;
 mod remote;
 mod session;
 mod stage;
 
+pub use drafter::Drafter;
 pub use pass::build_program;
 pub use remote::{Cache, join};
 pub use session::{Fetch, Weights, Worker};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tandem_kernels::{Audited, Backend, Device, History, Op, PageTables, Probe};
-use tandem_model::{Model, Piece, Shard, Tensor};
+use tandem_model::{DrafterSpec, Model, Piece, Shard, Tensor};
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Hello, Order, PROTOCOL, Progress, Ready, Report};
 use tandem_step::{KvType, Limits, Verify};
@@ -17,7 +17,7 @@ use tokio_stream::{Stream, StreamExt};
 
 use crate::ranks::{self, Ranks, Sums};
 use crate::stage::Stage;
-use crate::{Error, Result, build_program};
+use crate::{Drafter, Error, Result, build_program};
 
 /// Where a worker gets its weights.
 pub trait Weights: Send + Sync {
@@ -35,8 +35,8 @@ impl Weights for Arc<Model> {
     }
 }
 
-/// What an assignment holds.
-type Work = (Shard, Limits, KvType, Verify);
+/// What an assignment holds. The last says whether to run the model's prediction head.
+type Work = (Shard, Limits, KvType, Verify, bool);
 
 #[derive(Clone)]
 pub struct Worker {
@@ -211,14 +211,14 @@ impl Session {
     fn load(
         &self,
         &Assignment { plan, stage: seat, .. }: &Assignment,
-        (shard, limits, kv, verify): Work,
+        (shard, limits, kv, verify, drafts): Work,
         (peers, mut ranks): (Sums, Ranks),
         weights: &dyn Weights,
         released: &AtomicBool,
     ) -> Result<Stage> {
         let (spec, layers) = (&shard.spec, &shard.layers);
-        let (mut source, mut loaded_bytes) = (weights.open(shard.pieces()), 0);
-        let mut fetch = move |piece: &Piece| {
+        let mut loaded_bytes = 0;
+        let mut fetch = |source: &mut Fetch, piece: &Piece| {
             if released.load(Ordering::Relaxed) {
                 return Err(LinkError::Closed.into());
             }
@@ -231,8 +231,16 @@ impl Session {
         let report = move |names| session.report(Kind::Kernels(cluster::Kernels { plan, names }));
         let mut backend =
             Box::new(Audited::new((self.worker.open)()?, verify, self.worker.history(), report));
-        let program = build_program(&mut *backend, &shard, kv, &mut fetch)?;
-        drop(fetch);
+        let mut source = weights.open(shard.pieces());
+        let mut program = build_program(&mut *backend, &shard, kv, &mut |piece| fetch(&mut source, piece))?;
+        drop(source);
+        let mut drafter = None;
+        if let Some(head) = DrafterSpec::of(spec).filter(|_| drafts) {
+            let mut source = weights.open(head.pieces());
+            drafter =
+                Some(Drafter::load((self.worker.open)()?, &head, &mut |piece| fetch(&mut source, piece))?);
+            Drafter::attach(&mut program);
+        }
         let sum = |op: &Op| if let Op::Sum { name, .. } = op { Some(name.clone()) } else { None };
         let sums = program.ops.iter().filter_map(sum).collect();
         // Loading takes as long as it takes, but a backend's own waits are bounded.
@@ -243,7 +251,8 @@ impl Session {
         backend.prepare(program, limits)?;
         let queue_depth = ranks.gather(backend.queue_depth())?.into_iter().fold(usize::MAX, usize::min);
         tracing::info!(worker = self.worker.name, "layers {} to {} are loaded", layers.start, layers.end - 1);
-        self.report(Kind::Ready(Ready { plan, allocated_bytes: backend.allocated() }));
+        let allocated_bytes = backend.allocated() + drafter.as_ref().map_or(0, Drafter::allocated);
+        self.report(Kind::Ready(Ready { plan, allocated_bytes }));
         Ok(Stage {
             seat,
             first: layers.start == 0,
@@ -253,6 +262,7 @@ impl Session {
             ranks,
             queue_depth,
             backend,
+            drafter,
             tables: PageTables::new(limits, spec.vocab),
         })
     }

@@ -5,11 +5,11 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use tandem_kernels::{Backend, Output, PageTables};
-use tandem_step::{Fault, Sequence, Steering, Step};
+use tandem_step::{Drafts, Fault, Sampled, Sequence, Steering, Step};
 use tandem_transport::{Cargo, Frame, Inbox, Outlet};
 
-use crate::Result;
 use crate::ranks::{Cue, Ranks, Verdict, blame};
+use crate::{Drafter, Result};
 
 /// Long enough for the coordinator to answer a result with a step, and shorter than a step on a GPU.
 const TURNAROUND: Duration = Duration::from_micros(200);
@@ -24,6 +24,7 @@ pub(crate) struct Stage {
     /// The names of the program's sums.
     pub sums: Vec<String>,
     pub backend: Box<dyn Backend>,
+    pub drafter: Option<Drafter>,
     pub tables: PageTables,
     pub ranks: Ranks,
     /// The least of all ranks.
@@ -81,10 +82,18 @@ impl Stage {
         Ok((output, verdicts))
     }
 
+    fn draft(&mut self, step: &Step, residuals: &[f32], sampled: &[Sampled]) -> Result<Drafts> {
+        let Some(drafter) = self.drafter.as_mut().filter(|_| step.drafts > 0) else {
+            return Ok(Drafts::default());
+        };
+        let start = Instant::now();
+        let drafts = drafter.draft(step, residuals, sampled)?;
+        let tokens = drafts.iter().map(|draft| draft.iter().map(|guess| guess.token).collect()).collect();
+        Ok(Drafts { tokens, time: start.elapsed() })
+    }
+
     fn finish(&mut self, frame: Frame) -> Result<Frame> {
-        if !matches!(frame.cargo, Cargo::Step(_)) {
-            return Ok(frame);
-        }
+        let Cargo::Step(step) = &frame.cargo else { return Ok(frame) };
         self.ranks.cue(Some(Cue::Collect))?;
         let (Output { rows, sampled, input_sum, rows_sum, .. }, mut verdicts) = self.collect()?;
         if self.checked && !self.first && input_sum != frame.rows_sum {
@@ -95,7 +104,10 @@ impl Stage {
                 let cargo = Cargo::Faulted { seat: self.seat + rank as u32, faults };
                 Frame { cargo, rows: Vec::new(), ..frame }
             }
-            None if self.last => Frame { cargo: Cargo::Sampled(sampled), rows, ..frame },
+            None if self.last => {
+                let drafts = self.draft(step, &rows, &sampled)?;
+                Frame { cargo: Cargo::Sampled(sampled, drafts), rows: Vec::new(), ..frame }
+            }
             None => Frame { rows, rows_sum, ..frame },
         })
     }

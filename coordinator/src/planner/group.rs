@@ -174,7 +174,10 @@ impl Planner<'_> {
         let division = self.model.divide(&shares, *share_head);
         let footprint = |(rank, &(_, backend)): (usize, &(u8, usize))| {
             let sizes = &self.devices[backend].sizes;
-            let footprint = self.model.footprint(&division, rank, sizes, self.settings.kv);
+            let mut footprint = self.model.footprint(&division, rank, sizes, self.settings.kv);
+            if rank == 0 && self.settings.speculate {
+                footprint.head_scratch += self.model.drafter_bytes(&footprint, sizes);
+            }
             let mut before = vec![[0.0; 3]];
             for [mixer, feed_forward] in &footprint.layers {
                 let [weights, kv, state] = before[before.len() - 1];

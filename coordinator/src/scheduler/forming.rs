@@ -10,17 +10,13 @@ use super::{Flight, Part, Running, Scheduler};
 const DEADLINE: f64 = 0.1;
 /// The part of the deadline that is planned, as steps vary.
 const DEADLINE_SHARE: f64 = 0.9;
-/// A guess must earn this many times what its row costs.
-const MARGIN: f64 = 1.2;
-/// A guess that is less likely does not make up for the wait before its step, which cannot be queued ahead.
-const LEAST_CHANCE: f64 = 0.25;
 
 /// One request's share of a step.
-struct Share {
-    index: usize,
+pub(super) struct Share {
+    pub index: usize,
     /// Not counting guesses.
-    rows: usize,
-    guesses: Vec<u32>,
+    pub rows: usize,
+    pub guesses: Vec<u32>,
 }
 
 impl Scheduler {
@@ -92,7 +88,7 @@ impl Scheduler {
     }
 
     /// The position before which all of a request's rows lie. Its last token is never a row.
-    fn row_limit(&self, running: &Running) -> usize {
+    pub(super) fn row_limit(&self, running: &Running) -> usize {
         running.job.limit.min(self.shape.context) - 1
     }
 
@@ -115,20 +111,6 @@ impl Scheduler {
             0 => usize::from(ahead()),
             known => known,
         }
-    }
-
-    /// Whether guesses are likely to pay once the awaited token has come.
-    fn will_guess(&self, Running { job, .. }: &Running) -> bool {
-        let streams = self.running.len();
-        let after_awaited = job.lookup.draft(&job.tokens).nth(1).filter(|_| streams < DECODE_ROWS);
-        after_awaited.is_some_and(|guess| self.pays(guess.chance, streams as f64, streams))
-    }
-
-    /// Whether one more guess raises the tokens a second of a step that yields `tokens` from `rows`.
-    fn pays(&self, chance: f64, tokens: f64, rows: usize) -> bool {
-        // Recurrent state stays before the guesses, so a right one takes a row of the next step too.
-        let cost = self.decode_cost.row() * if self.shape.recurrent { 1.0 + chance } else { 1.0 };
-        chance >= LEAST_CHANCE && chance * self.decode_cost.of(rows) >= MARGIN * cost * tokens
     }
 
     fn decode_shares(&mut self) -> Vec<Share> {
@@ -160,36 +142,12 @@ impl Scheduler {
         decoding >= self.shape.stages && (self.shape.stages > 1 || self.running.iter().any(awaited))
     }
 
-    /// Gives spare rows to the likeliest guesses, for as long as they pay.
-    fn add_guesses(&mut self, shares: &mut [Share], rows: usize) {
-        let mut guesses = Vec::new();
-        for (turn, share) in shares.iter().enumerate() {
-            let running @ Running { job, .. } = &self.running[share.index];
-            let end = running.sent + share.rows;
-            if end == job.tokens.len() && running.is_predictable() {
-                let room = self.row_limit(running).saturating_sub(end).min(DECODE_ROWS - rows);
-                guesses.extend(job.lookup.draft(&job.tokens).take(room).map(|guess| (turn, guess)));
-            }
-        }
-        // The sort is stable and a draft's chances never rise, so each draft stays in order.
-        guesses.sort_by(|(_, a), (_, b)| b.chance.total_cmp(&a.chance));
-        let mut tokens = shares.len() as f64;
-        for ((turn, guess), rows) in guesses.into_iter().zip(rows..DECODE_ROWS) {
-            let share = &mut shares[turn];
-            let end = self.running[share.index].sent + share.rows + share.guesses.len();
-            if !self.pays(guess.chance, tokens, rows) || !self.grow(share.index, end + 1) {
-                break;
-            }
-            share.guesses.push(guess.token);
-            tokens += guess.chance;
-        }
-    }
-
     fn launch(&mut self, phase: Phase, shares: Vec<Share>, now: Duration) -> Step {
         self.steps += 1;
         self.prefill_steps += u64::from(phase == Phase::Prefill);
         self.last_phase = phase;
         let (mut step, mut parts, mut snapshots) = (Step::new(phase, Vec::new()), Vec::new(), Vec::new());
+        step.drafts = self.wanted_drafts(&shares);
         for Share { index, rows, guesses } in shares {
             let running = &mut self.running[index];
             if let Some((copy, snapshot)) = self.prefixes.copy(running, self.steps) {
@@ -197,6 +155,7 @@ impl Scheduler {
                 snapshots.extend(snapshot);
             }
             let sequence = running.send(rows, &guesses, self.steps);
+            running.awaits_draft = step.drafts > 0 && running.can_be_drafted();
             let (rows, draws) = (running.sent - rows..running.sent, sequence.draws.len());
             parts.push(Part { request: Some(running.job.id), rows, guesses, draws });
             step.sequences.push(sequence);
@@ -222,7 +181,7 @@ impl Running {
     }
 
     /// Whether rows may go out before their tokens have been seen.
-    fn is_predictable(&self) -> bool {
+    pub(super) fn is_predictable(&self) -> bool {
         !self.job.is_guided() && !self.is_alone()
     }
 

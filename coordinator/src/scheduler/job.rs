@@ -2,6 +2,7 @@
 
 use tandem_step::{Allowed, Draw, MAX_TOP_LOGPROBS, Sampled, Sampling, Steering};
 
+use super::head::Proposal;
 use super::lookup::Lookup;
 use super::store::{Key, extend_keys};
 use crate::{Event, Finish, Guide, Incident, Request, RequestError};
@@ -25,6 +26,7 @@ pub(super) struct Job {
     /// What it found in the prefix cache when it first ran.
     pub cached: Option<usize>,
     pub lookup: Lookup,
+    pub proposal: Proposal,
     pub history: History,
     sampling: Sampling,
     stop_tokens: Vec<u32>,
@@ -88,6 +90,7 @@ impl Job {
             boundaries,
             cached: None,
             lookup: Lookup::default(),
+            proposal: Proposal::default(),
             history: History::default(),
             sampling,
             stop_tokens,

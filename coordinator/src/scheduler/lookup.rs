@@ -3,20 +3,14 @@
 //! Every token of the answer scores the guess that was, or would have been, made for it. So the chances are
 //! learned without spending a row.
 
+use super::guessing::Guess;
+
 /// Lengths of the runs of tokens that are indexed.
 const GRAMS: [usize; 3] = [2, 4, 8];
 const LONGEST_MATCH: usize = 32;
 /// That a guess is right, after a match of 2, 4, 8, 16 and 32 tokens or more, until the answer shows otherwise.
 const FIRST_CHANCES: [f64; 5] = [0.15, 0.35, 0.6, 0.8, 0.9];
 const LEARNING_RATE: f64 = 0.1;
-
-/// One token of a draft. This is all that the scheduler knows of where drafts come from.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Guess {
-    pub token: u32,
-    /// That it is right, and all before it.
-    pub chance: f64,
-}
 
 pub(super) struct Lookup {
     /// By a run's hash, the position that last followed it.

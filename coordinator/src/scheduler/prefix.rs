@@ -115,6 +115,7 @@ impl Prefixes {
             named: 0,
             last_step: 0,
             guessing: false,
+            awaits_draft: false,
             restore: state.map(|state| state.place),
             marks,
             last_snapshot: position,

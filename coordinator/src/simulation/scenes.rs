@@ -20,6 +20,7 @@ fn setup(workers: usize) -> Setup {
         needed: 1,
         shrinks: false,
         ranks: 1,
+        head: false,
         step: 0.01,
         row: 0.0002,
         latency: Duration::from_micros(50),
@@ -109,6 +110,18 @@ fn guesses_pay_on_a_copy_and_cost_nothing_on_noise() {
         };
         assert!(gain(0.0) > 4.0 && gain(1.0) > 0.99, "{} and {}", gain(0.0), gain(1.0));
     }
+}
+
+#[test]
+fn a_head_is_used_while_it_pays() {
+    let guessed = |surprise| {
+        let settings = Settings { speculate: true, ..Settings::default() };
+        let mut world = World::new(Setup { head: true, settings, ..setup(1) });
+        answer(&mut world, Wish { surprise, ..wish(1, 10, 2000) });
+        world.status().totals
+    };
+    let (useful, useless) = (guessed(0.3), guessed(1.0));
+    assert!(useful.accepted_tokens > 1100 && useless.guessing_steps < 150, "{useful:?} and {useless:?}");
 }
 
 #[test]

@@ -25,6 +25,7 @@ fn setup(rng: &mut Rng) -> Setup {
         workers,
         needed: rng.usize(1..=workers).min(rng.usize(1..=workers)),
         shrinks: rng.usize(..4) == 0,
+        head: rng.bool(),
         ranks: rng.usize(1..=2),
         step: 0.002 + 0.03 * rng.f64(),
         row: 0.002 * rng.f64(),

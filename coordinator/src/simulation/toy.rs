@@ -17,6 +17,10 @@ pub fn mix(a: u64, b: u64) -> u64 {
     (a.rotate_left(29) ^ b).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
+fn successor(token: u32) -> u32 {
+    FIRST_ANSWER_TOKEN + (token + 1) % 7
+}
+
 #[derive(Clone, Copy)]
 pub struct Toy {
     pub recurrent: bool,
@@ -29,14 +33,32 @@ impl Toy {
         mix(before, u64::from(2 * token) + u64::from(self.rounds && phase == Phase::Decode))
     }
 
+    /// A head that expects no surprise.
+    pub fn draft(step: &Step, mut sampled: &[Sampled]) -> Vec<Vec<u32>> {
+        let draft = |Sequence { tokens, guesses, draws, .. }: &Sequence| {
+            let drawn = sampled.split_off(..draws.len()).unwrap();
+            let mut guessed = tokens[tokens.len() - *guesses as usize..].iter();
+            let last = drawn.iter().map(|sampled| sampled.token).find(|token| guessed.next() != Some(token));
+            std::iter::successors(last, |&token| Some(successor(token)))
+                .skip(1)
+                .take(step.drafts.into())
+                .collect()
+        };
+        step.sequences.iter().map(draft).collect()
+    }
+
     /// Most tokens follow from the last, so that guesses are often right. `logits_sum` shows all the rest.
     pub fn draw(hash: u64, last: u32, draw: &Draw) -> Sampled {
         let hash = mix(hash, draw.sampling.seed) >> 16;
         let surprising = (hash % 100) as f32 / 100.0 < draw.sampling.temperature;
-        let choice = if surprising { (hash >> 8) as u32 } else { (last + 1) % 7 };
+        let choice = if surprising {
+            FIRST_ANSWER_TOKEN + (hash >> 8) as u32 % FIRST_ANSWER_TOKEN
+        } else {
+            successor(last)
+        };
         let token = match draw.steering.allowed {
             Allowed::Only(token) => token,
-            _ => FIRST_ANSWER_TOKEN + choice % FIRST_ANSWER_TOKEN,
+            _ => choice,
         };
         Sampled { token, logprobs: Some(Logprobs { chosen: 0.0, top: Vec::new(), logits_sum: hash as u32 }) }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Ready};
-use tandem_step::{Fault, Limits, PAGE_TOKENS, Phase, Sampled, Step};
+use tandem_step::{Drafts, Fault, Limits, PAGE_TOKENS, Phase, Sampled, Step};
 use tandem_transport::Cargo;
 
 use super::client::{Client, Wish};
@@ -28,6 +28,8 @@ pub struct Setup {
     pub needed: usize,
     pub shrinks: bool,
     pub ranks: usize,
+    /// The model has a prediction head.
+    pub head: bool,
     /// Seconds for the whole model: a step, and each row of it.
     pub step: f64,
     pub row: f64,
@@ -38,7 +40,7 @@ impl Setup {
     fn place(&self, members: &Members, plan: u64) -> Result<Placement, PlanError> {
         let offered = members.0.len();
         if offered < self.needed {
-            let (needed, offered) = ((self.needed as u64) << 30, (offered as u64) << 30);
+            let (needed, offered) = (1024 * self.needed as u64, 1024 * offered as u64);
             return Err(PlanError::DoesNotFit {
                 context: 1,
                 short: needed - offered,
@@ -60,6 +62,7 @@ impl Setup {
             context: self.limits.pages * PAGE_TOKENS
                 / if self.shrinks && used == self.needed { 2 } else { 1 },
             cost: 0.8f64.powi(used as i32),
+            drafts: self.head && self.settings.speculate,
             speed: Default::default(),
             reasons: Vec::new(),
         })
@@ -222,8 +225,13 @@ impl World {
                 self.give(input);
             }
             Due::Frame { plan, .. } if self.plan != Some(plan) => (),
-            Due::Frame { seat, result: Some(result), .. } if seat == self.seats.len() => {
-                self.give(Input::Returned(result.map_or_else(|faulted| faulted, Cargo::Sampled)));
+            Due::Frame { seat, step, result: Some(result), .. } if seat == self.seats.len() => {
+                let time = Duration::ZERO;
+                let drafted = |sampled: Vec<_>| {
+                    let tokens = Toy::draft(&step, &sampled);
+                    Cargo::Sampled(sampled, Drafts { tokens, time })
+                };
+                self.give(Input::Returned(result.map_or_else(|faulted| faulted, drafted)));
             }
             Due::Frame { plan, seat, step, result } => self.compute(plan, seat, step, result),
         }

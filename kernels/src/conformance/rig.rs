@@ -166,7 +166,7 @@ impl Rig {
             sequences.push(Sequence { slot, start, tokens, new_pages, guesses, draws });
         }
         change(&mut input);
-        let step = Step { phase, sequences, copies: std::mem::take(&mut self.copies) };
+        let step = Step { copies: std::mem::take(&mut self.copies), ..Step::new(phase, sequences) };
         self.backend
             .submit(&self.tables.admit(&step).unwrap(), &input, &std::mem::take(&mut self.taps))
             .unwrap();

@@ -26,12 +26,15 @@ pub(crate) fn open(folder: &Path) -> Result<Model> {
     let json: Value = read_json(&path)?;
     let (family, config) = Config::parse(&json).map_err(|error| error.in_file(&path))?;
     let quantization = Quantization::parse(&json).map_err(|error| error.in_file(&path))?;
-    let arrays = files::read(folder)?;
+    let mut arrays = files::read(folder)?;
     let stored = arrays.iter().map(|(name, array)| (name.clone(), array.bytes.clone())).collect();
-    let mut recipes = recipes(arrays, family, quantization)?;
-    let tied = config.says_tied() && drop_copied_head(&mut recipes)?;
-    let spec = config.describe(family, &recipes, tied).map_err(|error| error.in_file(&path))?;
-    Model::new(spec, Source::Folder(folder.into()), recipes, stored)
+    let drafter = names::take_drafter(&mut arrays);
+    let mut own = recipes(arrays, family, quantization)?;
+    let tied = config.says_tied() && drop_copied_head(&mut own)?;
+    let spec = config.describe(family, &own, tied).map_err(|error| error.in_file(&path))?;
+    let mut model = Model::new(spec, Source::Folder(folder.into()), own, stored)?;
+    model.add_drafter(recipes(names::as_layer(drafter, model.spec.layers.len()), family, quantization));
+    Ok(model)
 }
 
 fn recipes(arrays: Arrays, family: &Family, quantization: Quantization) -> Result<Recipes> {
@@ -47,7 +50,7 @@ fn recipes(arrays: Arrays, family: &Family, quantization: Quantization) -> Resul
         }
         if let Some(weight) = weight(&mut module, quantization)? {
             let offset =
-                family.has(Trait::OffsetNorms) && name.ends_with("_norm") && !name.ends_with("ssm_norm");
+                family.has(Trait::OffsetNorms) && name.ends_with("norm") && !name.ends_with("ssm_norm");
             let weight = if offset { weight.mapped(|weight| 1.0 + weight)? } else { weight };
             insert(&mut recipes, format!("{name}.weight"), weight)?;
         }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::files::{Arrays, Module};
 use crate::Layer;
 
-/// The vision tower and the multi-token prediction head.
-const UNUSED_PREFIXES: &[&str] = &["model.visual.", "visual.", "model.mtp.", "mtp."];
+/// The vision tower.
+const UNUSED_PREFIXES: &[&str] = &["model.visual.", "visual."];
 
 /// What follows from the config or from other tensors, and the scales for engines that quantize activations
 /// or the cache.
@@ -27,6 +27,14 @@ const FUSED: &[&str] = &[".experts.gate_up_proj", ".experts.down_proj"];
 
 const MODULES: &[(&str, &str)] =
     &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
+
+/// Of the multi-token prediction head, beside its layer.
+const DRAFTER_MODULES: &[(&str, &str)] = &[
+    ("pre_fc_norm_embedding", "nextn.enorm"),
+    ("pre_fc_norm_hidden", "nextn.hnorm"),
+    ("fc", "nextn.eh_proj"),
+    ("norm", "nextn.shared_head_norm"),
+];
 
 /// `block_sparse_moe` is read as `mlp`.
 const LAYER_MODULES: &[(&str, &str)] = &[
@@ -71,6 +79,18 @@ const EXPERT_MODULES: &[(&str, &str)] = &[
     ("w2", "ffn_down"),
 ];
 
+/// Takes out the multi-token prediction head.
+pub(super) fn take_drafter(arrays: &mut Arrays) -> Arrays {
+    arrays.extract_if(.., |name, _| name.starts_with("mtp.") || name.starts_with("model.mtp.")).collect()
+}
+
+/// Names the head's tensors as those of layer `index`.
+pub(super) fn as_layer(drafter: Arrays, index: usize) -> Arrays {
+    let own =
+        |name: &str| name.trim_start_matches("model.").trim_start_matches("mtp.").replace("layers.0.", "");
+    drafter.into_iter().map(|(name, array)| (format!("layers.{index}.{}", own(&name)), array)).collect()
+}
+
 /// The tensors that a text model needs, by module.
 pub(super) fn modules(arrays: Arrays) -> BTreeMap<String, Module> {
     let mut modules = BTreeMap::<_, Module>::new();
@@ -96,7 +116,7 @@ pub(super) fn canonical(path: &str) -> Option<String> {
     let module = module.replace("block_sparse_moe.", "mlp.");
     let part = match module.strip_prefix("mlp.experts.").and_then(|rest| rest.split_once('.')) {
         Some((expert, module)) => format!("{}.{expert}", find(EXPERT_MODULES, module)?),
-        None => find(LAYER_MODULES, &module)?.into(),
+        None => find(LAYER_MODULES, &module).or(find(DRAFTER_MODULES, &module))?.into(),
     };
     Some(Layer::tensor_name(index.parse().ok()?, &part))
 }

@@ -6,7 +6,6 @@ mod parts;
 mod reader;
 mod spec;
 
-use std::ops::Range;
 use std::path::Path;
 
 pub use metadata::{Metadata, Value};
@@ -18,26 +17,29 @@ use crate::tensor::map_file;
 use crate::{Format, Layer, Mixer, Model, ModelSpec, Result, Source};
 
 pub(crate) fn open(path: &Path) -> Result<Model> {
-    let (metadata, tensors) = parts::read(path)?;
+    let (metadata, mut tensors) = parts::read(path)?;
     let keys = spec::Keys::new(&metadata)?;
     let (own_layers, all_layers) = keys.layer_counts()?;
     let stored = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.bytes.clone())).collect();
-    let mut recipes = recipes(tensors, own_layers..all_layers)?;
+    let drafts = |name: &String, _: &mut _| {
+        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        layer.is_some_and(|layer| (own_layers..all_layers).contains(&layer))
+    };
+    let drafter = recipes(tensors.extract_if(.., drafts).collect());
+    let mut recipes = recipes(tensors)?;
     let spec = keys.describe(&mut recipes)?;
     let adjacent_pairs = keys.family.has(Trait::AdjacentPairs);
     let mut model = Model::new(spec, Source::Gguf(metadata), recipes, stored)?;
     if adjacent_pairs {
         split_pairs(&model.spec, &mut model.recipes)?;
     }
+    model.add_drafter(drafter);
     Ok(model)
 }
 
-fn recipes(mut tensors: reader::Tensors, unused_layers: Range<usize>) -> Result<Recipes> {
-    tensors.retain(|name, _| {
-        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        // Input scales are for engines that quantize activations to four bits.
-        !name.ends_with(".input_scale") && layer.is_none_or(|layer| !unused_layers.contains(&layer))
-    });
+fn recipes(mut tensors: reader::Tensors) -> Result<Recipes> {
+    // Input scales are for engines that quantize activations to four bits.
+    tensors.retain(|name, _| !name.ends_with(".input_scale"));
     let mut recipes = Recipes::new();
     // From the last, which comes to each `.weight` before its `.scale`.
     while let Some((name, tensor)) = tensors.pop_last() {
