@@ -2,8 +2,8 @@
 //!
 //! Float weights read plain `f32`. Quantized weights read terms: 32 signed bytes with one scale. Every group
 //! of 32 values has one term, and may have a second that holds what the first rounded away, which takes it
-//! from 8 bits to 16. Decode waits on memory, so it refines every group. Prefill refines the groups that are
-//! large for their row: rounding noise grows with a group's peak, so those few make most of it.
+//! from 8 bits to 16. Those groups are refined that are large for their row: rounding noise grows with
+//! a group's peak, so those few make most of it.
 //!
 //! Staged rows are cut into tiles. A tile lists its terms group by group: each row's first, then the second
 //! terms. A row that goes to several experts is rounded once, and copied to its place in a tile of each.
@@ -13,7 +13,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use tandem_model::Format;
-use tandem_step::Phase;
 
 use super::formats::{GROUP, QUADS, is_float};
 use super::memory::{Arena, Region};
@@ -71,7 +70,8 @@ pub struct Input<'a> {
     pub norm: Option<Scaling<'a>>,
     /// Of the weights that will read it.
     pub formats: &'a [Format],
-    pub phase: Phase,
+    /// Refines every group.
+    pub exact: bool,
 }
 
 pub struct Activations {
@@ -80,7 +80,6 @@ pub struct Activations {
     /// For each place.
     tile_of: Region<u32>,
     columns: usize,
-    phase: Phase,
     floats: Region<f32>,
     terms: Region<Term>,
     /// For each tile and group, how many second terms it has.
@@ -101,7 +100,6 @@ pub struct Tile<'a> {
     pub stride: usize,
     terms: &'a [Term],
     refined: &'a [AtomicU32],
-    phase: Phase,
 }
 
 /// Rows a power of two apart would compete for the same sets of the cache.
@@ -109,7 +107,7 @@ fn stride(columns: usize) -> usize {
     (columns.div_ceil(LANES) | 1) * LANES
 }
 
-/// Prefill refines a group if the square of its peak is at least this many times the mean of those in its row.
+/// A group is refined if the square of its peak is at least this many times the mean of those in its row.
 ///
 /// Other engines round activations in groups as long as the weights' blocks. Against blocks of 256, shorter
 /// groups are already a wide margin, and only true outliers need more.
@@ -149,7 +147,6 @@ impl Activations {
         let columns = most(&|matrix, _| matrix.columns);
         Ok(Self {
             columns: 0,
-            phase: Phase::Prefill,
             floats: arena.touched(&[values(true)])?,
             terms: arena.touched(&[values(false) / GROUP, 2])?,
             tiles: Vec::with_capacity(most(&tiles)),
@@ -181,12 +178,12 @@ impl Activations {
 
     /// Says whether all the rows that it normed were finite.
     pub fn stage<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) -> bool {
-        (self.columns, self.phase) = (input.columns, input.phase);
+        self.columns = input.columns;
         let lists = self.tiles() * (self.columns / GROUP);
         self.refined[..lists].iter_mut().for_each(|count| *count.get_mut() = 0);
         let floats = input.formats.iter().copied().any(is_float);
         let quantized = input.formats.iter().filter(|&&format| !is_float(format));
-        let threshold = quantized.copied().map(threshold).reduce(f32::min);
+        let threshold = quantized.map(|&format| if input.exact { 0.0 } else { threshold(format) }).reduce(f32::min);
         let copies = input.places.map_or(1, |places| places.len() / input.rows);
         let finite = AtomicBool::new(true);
         pool.run(input.rows, &|rows, thread| {
@@ -239,7 +236,7 @@ impl Activations {
             let (scale, inverse) = (peak * (1.0 / 127.0), simd.splat(127.0 / peak));
             let mut values = [simd.floats(low) * inverse, simd.floats(high) * inverse];
             let (first, mut second) = (round(simd, &mut values, scale), None);
-            if self.phase == Phase::Decode || peak * peak >= large {
+            if peak * peak >= large {
                 let mut rest = [values[0] * simd.splat(254.0), values[1] * simd.splat(254.0)];
                 second = Some(round(simd, &mut rest, scale * (1.0 / 254.0)));
             }
@@ -283,15 +280,15 @@ impl Activations {
             stride,
             terms: self.terms.get(2 * places.start * groups..).unwrap_or_default(),
             refined: &self.refined[tile * groups..],
-            phase: self.phase,
         }
     }
 }
 
 impl Tile<'_> {
-    /// Each group's two terms, if this is one row of decode.
-    pub fn refined_row(&self) -> Option<&[[Term; 2]]> {
-        (self.rows == 1 && self.phase == Phase::Decode).then_some(self.terms.as_chunks().0)
+    /// For a tile of one row: each group's room for two terms, and whether it has the second.
+    #[inline(always)]
+    pub fn lone_row(&self) -> (&[[Term; 2]], &[AtomicU32]) {
+        (self.terms.as_chunks().0, self.refined)
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! One row of a matrix as `f32`. The format's routine decodes 16 rows of its panel, and one lane is kept.
 
+use super::formats::opened::Opened;
 use super::formats::{Block, Float, GROUP, Quantized, on_format};
 use super::panels::{PANEL_ROWS, Panels};
 use super::simd::{LANES, Line, Simd, enter};
@@ -27,18 +28,21 @@ fn floats<S: Simd, F: Float>(simd: S, panel: &[Line], row: usize, values: &mut [
 
 #[inline(always)]
 fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], row: usize, values: &mut [f32]) {
-    let groups = const { F::FORMAT.block_values() / GROUP };
-    for (index, values) in values.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-        let block = Block::new::<F>(simd, &panel[index / groups * F::LINES..][..F::LINES], row / LANES);
-        let (group, mut codes) = (index % groups, [0; GROUP]);
-        for (codes, quad) in codes.as_chunks_mut().0.iter_mut().zip(F::codes(block, group)) {
-            *codes = simd.word_lanes(quad)[row % LANES].to_le_bytes();
-        }
-        for (part, values) in values.chunks_exact_mut(GROUP / F::SCALES).enumerate() {
-            let scale = simd.float_lanes(F::scale(block, group, part))[row % LANES];
-            let minimum = simd.float_lanes(F::minimum(block, group, part))[row % LANES];
-            for (value, &code) in values.iter_mut().zip(&codes[part * GROUP / F::SCALES..]) {
-                *value = scale * (f32::from(code) - F::ZERO as f32) - minimum;
+    let (groups, half, lane) = (const { F::FORMAT.block_values() / GROUP }, row / LANES, row % LANES);
+    let mut opened: Opened = bytemuck::Zeroable::zeroed();
+    for (lines, values) in panel.chunks_exact(F::LINES).zip(values.chunks_exact_mut(groups * GROUP)) {
+        opened.read::<S, F>(simd, lines, half);
+        for (group, values) in values.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
+            let (unpacked, mut codes) = (opened.unpack::<S, F>(simd, lines, group, half), [0; GROUP]);
+            for (codes, quad) in codes.as_chunks_mut().0.iter_mut().zip(unpacked.codes) {
+                *codes = simd.word_lanes(quad)[lane].to_le_bytes();
+            }
+            for (part, values) in values.chunks_exact_mut(GROUP / F::SCALES).enumerate() {
+                let scale = simd.float_lanes(unpacked.scales[part])[lane];
+                let minimum = simd.float_lanes(unpacked.minimums[part])[lane];
+                for (value, &code) in values.iter_mut().zip(&codes[part * GROUP / F::SCALES..]) {
+                    *value = scale * (f32::from(code) - F::ZERO as f32) - minimum;
+                }
             }
         }
     }

@@ -1,7 +1,5 @@
 //! [`Mixture`] as matrix operations: the router, and then each set's gates and downs with rows grouped by expert.
 
-use tandem_step::Phase;
-
 use super::Weights;
 use super::activations::Input;
 use super::linear::Finish;
@@ -14,7 +12,7 @@ use super::taps::Trace;
 use crate::{Matrix, Mixture, Op, Program, Result, Tap};
 
 /// The weights in one matrix of an expert, below which its result hangs on so few values that rounding noise
-/// does not average out. The inputs of a smaller expert are refined throughout, as in decode.
+/// does not average out. The inputs of a smaller expert are refined throughout.
 const SMALL_EXPERT: usize = 1024 * 512;
 
 /// What the mixtures of a program share.
@@ -63,7 +61,7 @@ impl Pass<'_> {
         for set in &mixture.sets {
             let (places, ends) = self.scratch.experts.routing.sort(mixture, set, rows);
             let (gate_up, down) = (&matrices[set.gate_up.0], &matrices[set.down.0]);
-            let phase = if down.outputs * down.columns < SMALL_EXPERT { Phase::Decode } else { self.phase };
+            let exact = down.outputs * down.columns < SMALL_EXPERT;
             let residual = &self.scratch.buffers[residual];
             let input = Input {
                 rows,
@@ -72,7 +70,7 @@ impl Pass<'_> {
                 places: Some(places),
                 norm: Some(self.verdict.scaling(mixture.norm)),
                 formats: &gate_up.formats,
-                phase,
+                exact,
             };
             self.linear.activations.cut(ends);
             self.linear.stage(self.tier, self.pool, &input);
@@ -85,7 +83,7 @@ impl Pass<'_> {
                 places: None,
                 norm: None,
                 formats: &down.formats,
-                phase,
+                exact,
             };
             for (trace, tap) in traces.iter_mut().zip(taps) {
                 let places = routing.places(set, rows, tap.row).iter();

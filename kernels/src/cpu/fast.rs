@@ -117,7 +117,7 @@ impl Pass<'_> {
         self.verdict.matrix(intact.into_inner(), table);
     }
 
-    /// Stages every row of `source` for a matrix, or only those that are `drawn` from, as for decode.
+    /// Stages every row of `source` for a matrix, or only those that are `drawn` from.
     pub fn stage(
         &mut self,
         source: impl Fn(&Scratch) -> &Region<f32>,
@@ -135,7 +135,7 @@ impl Pass<'_> {
             places: None,
             norm: norm.map(|norm| self.verdict.scaling(norm)),
             formats: &matrix.formats,
-            phase: if drawn { Phase::Decode } else { self.phase },
+            exact: false,
         };
         self.linear.activations.cut(&[input.rows as u32]);
         self.verdict.finite(self.linear.stage(self.tier, self.pool, &input));

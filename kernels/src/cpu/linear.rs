@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Weights;
 use super::activations::{Activations, Input};
+use super::formats::opened::Opened;
 use super::memory::{Arena, Region};
 use super::multiply::{Sums, multiply};
 use super::panels::{Panel, Panels};
@@ -31,6 +32,8 @@ pub struct Linear {
     pub activations: Activations,
     /// For each thread.
     sums: Region<[Sums; 2]>,
+    /// Likewise.
+    opened: Region<Opened>,
 }
 
 /// The matrices that an operation multiplies by, each with how many times a row meets it.
@@ -59,7 +62,7 @@ impl Linear {
         let uses: Vec<_> = (program.ops.iter().flat_map(products))
             .map(|(matrix, times)| (&weights.matrices[matrix.0], rows.saturating_mul(times)))
             .collect();
-        Ok(Self { activations: Activations::new(arena, &uses, threads)?, sums: arena.touched(&[threads])? })
+        Ok(Self { activations: Activations::new(arena, &uses, threads)?, sums: arena.touched(&[threads])?, opened: arena.touched(&[threads])? })
     }
 
     /// Says whether all the rows that it normed were finite.
@@ -81,14 +84,14 @@ impl Linear {
         let together = if matches!(finish, Finish::Gate) { 2 } else { 1 };
         let (per_tile, intact) = (matrix.panels.len() / matrix.experts / together, AtomicBool::new(true));
         pool.run(self.activations.tiles() * per_tile, &|tasks, thread| {
-            // SAFETY: each thread has its own sums.
-            let sums = unsafe { &mut self.sums.part(thread, 1)[0] };
+            // SAFETY: each thread has its own.
+            let (sums, opened) = unsafe { (&mut self.sums.part(thread, 1)[0], &mut self.opened.part(thread, 1)[0]) };
             for task in tasks {
                 let tile = self.activations.tile(task / per_tile);
                 let first = (tile.expert * per_tile + task % per_tile) * together;
                 for (panel, sums) in (first..first + together).zip(sums.iter_mut()) {
                     let (lines, checksum) = matrix.lines(panel);
-                    if multiply(simd, matrix.panels[panel].format, lines, &tile, sums) != checksum {
+                    if multiply(simd, matrix.panels[panel].format, lines, &tile, opened, sums) != checksum {
                         intact.store(false, Relaxed);
                     }
                 }

@@ -3,12 +3,15 @@
 //! A lane is one output, so nothing is summed across lanes. The quantized kernel unpacks 32 columns of the
 //! panel into registers, and runs all of the tile's terms for those columns past them, a few at a time. The
 //! sums stay in the nearest cache. The float kernel runs the panel past a few rows at a time, whose sums stay
-//! in registers. Prefill and decode share both, and differ in their terms. A lone decode row has a variant of
+//! in registers. Prefill and decode share both. A lone row has a variant of
 //! the quantized kernel that gives the same bits.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use tandem_model::Format;
 
 use super::activations::{TILE_ROWS, Term, Tile};
+use super::formats::opened::{Opened, Unpacked};
 use super::formats::{Block, Float, GROUP, QUADS, Quantized, on_format};
 use super::product::{Left, product};
 use super::simd::{LANES, Line, Simd, enter};
@@ -20,12 +23,12 @@ pub type Sums = [[[f32; LANES]; 2]; TILE_ROWS];
 const AHEAD: usize = 192;
 
 /// Fills the tile's rows of `sums`. Returns the checksum of `panel`.
-pub fn multiply<S: Simd>(simd: S, format: Format, panel: &[Line], tile: &Tile, sums: &mut Sums) -> u32 {
+pub fn multiply<S: Simd>(simd: S, format: Format, panel: &[Line], tile: &Tile, opened: &mut Opened, sums: &mut Sums) -> u32 {
     on_format!(format, F,
     float => enter!(simd, floats::<S, F>(simd, panel, tile, sums)),
-    quantized => match tile.refined_row() {
-        Some(terms) => enter!(simd, quantized_row::<S, F>(simd, panel, terms, &mut sums[0])),
-        None => enter!(simd, quantized::<S, F>(simd, panel, tile, sums)),
+    quantized => match tile.rows {
+        1 => enter!(simd, quantized_row::<S, F>(simd, panel, tile, opened, &mut sums[0])),
+        _ => enter!(simd, quantized::<S, F>(simd, panel, tile, opened, sums)),
     })
 }
 
@@ -48,35 +51,17 @@ fn stream_share<S: Simd>(simd: S, lines: &[Line], index: usize, shares: usize, c
     }
 }
 
-/// One group of 16 rows, unpacked.
-#[derive(Clone, Copy)]
-struct Unpacked<S: Simd> {
-    codes: [S::Words; QUADS],
-    scales: [S::Floats; 2],
-    minimums: [S::Floats; 2],
-}
-
-/// Unpacks one of a block's groups for one half of the panel.
 #[inline(always)]
-fn unpack<S: Simd, F: Quantized>(simd: S, lines: &[Line], group: usize, half: usize) -> Unpacked<S> {
-    let (block, zeros) = (Block::new::<F>(simd, lines, half), [simd.splat(0.0); 2]);
-    let mut unpacked = Unpacked { codes: F::codes(block, group), scales: zeros, minimums: zeros };
-    for part in 0..F::SCALES {
-        unpacked.scales[part] = F::scale(block, group, part);
-        unpacked.minimums[part] = F::minimum(block, group, part);
-    }
-    unpacked
-}
-
-#[inline(always)]
-fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, sums: &mut Sums) -> u32 {
+fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, opened: &mut Opened, sums: &mut Sums) -> u32 {
     let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     sums[..tile.rows].fill([[0.0; LANES]; 2]);
     let mut checksum = simd.splat_word(0);
     for (index, block) in panel.chunks_exact(lines).enumerate() {
+        opened.read::<S, F>(simd, block, 0);
+        opened.read::<S, F>(simd, block, 1);
         for group in 0..groups {
             stream_share(simd, block, group, groups, &mut checksum);
-            let weights = [unpack::<S, F>(simd, block, group, 0), unpack::<S, F>(simd, block, group, 1)];
+            let weights = [opened.unpack::<S, F>(simd, block, group, 0), opened.unpack::<S, F>(simd, block, group, 1)];
             let mut terms = tile.terms(index * groups + group);
             if S::SUMS >= 8 && F::SCALES == 1 {
                 terms = add_terms::<S, F, 4>(simd, &weights, terms, sums);
@@ -110,37 +95,47 @@ fn add_terms<'a, S: Simd, F: Quantized, const COUNT: usize>(
     rest
 }
 
-/// The arithmetic of [`quantized`] for a lone row with two terms in every group. Its sums stay in registers.
+/// The arithmetic of [`quantized`] for a lone row. Its sums stay in registers.
 #[inline(always)]
-fn quantized_row<S: Simd, F: Quantized>(
-    simd: S,
-    panel: &[Line],
-    terms: &[[Term; 2]],
-    output: &mut [[f32; LANES]; 2],
-) -> u32 {
+fn quantized_row<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, opened: &mut Opened, output: &mut [[f32; LANES]; 2]) -> u32 {
     let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
-    for (block, terms) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups)) {
-        for (group, terms) in terms.iter().enumerate() {
+    let (terms, refined) = tile.lone_row();
+    for (block, (terms, refined)) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups).zip(refined.chunks_exact(groups))) {
+        opened.read::<S, F>(simd, block, 0);
+        opened.read::<S, F>(simd, block, 1);
+        for (group, ([first, second], refined)) in terms.iter().zip(refined).enumerate() {
             stream_share(simd, block, group, groups, &mut checksum);
-            sums[0] = add_both_terms::<S, F>(simd, unpack::<S, F>(simd, block, group, 0), terms, sums[0]);
-            sums[1] = add_both_terms::<S, F>(simd, unpack::<S, F>(simd, block, group, 1), terms, sums[1]);
+            add_term::<S, F>(simd, block, opened, group, first, &mut sums);
+            if refined.load(Relaxed) > 0 {
+                // Or the compiler would keep the codes for this, and run out of registers.
+                let block = &std::hint::black_box(block)[..lines];
+                add_term::<S, F>(simd, block, opened, group, second, &mut sums);
+            }
         }
     }
     *output = [simd.float_lanes(sums[0]), simd.float_lanes(sums[1])];
     simd.sum_words(checksum)
 }
 
-/// Each code meets both terms at once, so that it need not stay in a register.
+/// Each code is used as soon as it is unpacked. With enough registers the halves take turns, to hide latency.
 #[inline(always)]
-fn add_both_terms<S: Simd, F: Quantized>(
+fn add_term<S: Simd, F: Quantized>(
     simd: S,
-    weights: Unpacked<S>,
-    terms: &[Term; 2],
-    sum: S::Floats,
-) -> S::Floats {
-    let [[first], [second]] = products::<S, F, 2, 1>(simd, &[weights], terms);
-    simd.fma(second, simd.splat(terms[1].scale), simd.fma(first, simd.splat(terms[0].scale), sum))
+    block: &[Line],
+    opened: &Opened,
+    group: usize,
+    term: &Term,
+    sums: &mut [S::Floats; 2],
+) {
+    let (terms, low) = (std::array::from_ref(term), opened.unpack::<S, F>(simd, block, group, 0));
+    let [low, high] = if S::SUMS >= 8 {
+        products::<S, F, 1, 2>(simd, &[low, opened.unpack::<S, F>(simd, block, group, 1)], terms)[0]
+    } else {
+        let low = products::<S, F, 1, 1>(simd, &[low], terms)[0][0];
+        [low, products::<S, F, 1, 1>(simd, &[opened.unpack::<S, F>(simd, block, group, 1)], terms)[0][0]]
+    };
+    *sums = [simd.fma(low, simd.splat(term.scale), sums[0]), simd.fma(high, simd.splat(term.scale), sums[1])];
 }
 
 /// One group's weights times the bytes of each term, for one or both halves of the panel.

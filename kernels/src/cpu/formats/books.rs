@@ -10,7 +10,7 @@ use std::ops::Range;
 use tandem_model::Format;
 use tandem_model::lookup::{IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK};
 
-use super::{Block, Codes, GROUP, Layout, QUADS, Quantized, Simd, spread_bits, unsigned};
+use super::{Block, Codes, GROUP, Layout, Line, QUADS, Quantized, Simd, spread_bits, unsigned};
 use crate::cpu::simd::Table;
 
 const VALUES: usize = 256;
@@ -147,33 +147,34 @@ impl<B: Book> Layout for B {
     }
 }
 
-/// The table's entries for a pair of indices.
-#[inline(always)]
-fn entries<S: Simd, B: Book>(block: Block<S>, pair: usize) -> S::Words {
-    let (simd, bit) = (block.simd, pair * B::HIGH_BITS);
-    let mut indices = block.word(pair / 2) >> (pair % 2 * 8) & simd.splat_word(0x00ff_00ff);
-    if B::HIGH_BITS > 0 {
-        let mask = simd.splat_word(0x0100_0100 * ((1 << B::HIGH_BITS) - 1));
-        indices = indices | block.word(B::STARTS[0] + bit / 16) >> (bit % 16) << 8 & mask;
-    }
-    simd.look_up(B::TABLE, 8 + B::HIGH_BITS, indices)
-}
-
 impl<B: Book> Quantized for B {
     const CODE_BITS: usize = B::MAGNITUDES[0].ilog2() as usize + 2;
     const ZERO: u32 = 1 << (Self::CODE_BITS - 1);
     const SCALES: usize = B::PARTS;
 
+    /// A line holds a pair of entries.
+    #[inline(always)]
+    fn look_up<S: Simd>(block: Block<S>, entries: &mut [Line]) {
+        let (simd, pairs) = (block.simd, &mut entries[..VALUES / B::SIZE / 2]);
+        for (pair, line) in pairs.iter_mut().enumerate() {
+            let mut indices = block.word(pair / 2) >> (pair % 2 * 8) & simd.splat_word(0x00ff_00ff);
+            if B::HIGH_BITS > 0 {
+                let (bit, mask) = (pair * B::HIGH_BITS, simd.splat_word(0x0100_0100 * ((1 << B::HIGH_BITS) - 1)));
+                indices = indices | block.word(B::STARTS[0] + bit / 16) >> (bit % 16) << 8 & mask;
+            }
+            *line = simd.word_lanes(indices);
+        }
+        simd.look_up(B::TABLE, 8 + B::HIGH_BITS, pairs);
+    }
+
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
         let (simd, table) = (block.simd, const { &unsigned(signed(B::MAGNITUDES), Self::ZERO) });
-        let (quads, mut pairs) = (B::SIZE / 4, [simd.splat_word(0); QUADS / 2]);
-        for (index, pair) in pairs[..QUADS / 2 / quads].iter_mut().enumerate() {
-            *pair = entries::<S, B>(block, group * (QUADS / 2 / quads) + index);
-        }
+        let quads = B::SIZE / 4;
+        let pairs = &block.entries[group * (QUADS / 2 / quads)..][..QUADS / 2 / quads];
         let mask = simd.splat_word(if quads == 1 { 0x0707_0707 } else { 0x0303_0303 });
         quads!(block, |quad| {
-            let entry = pairs[quad / quads / 2] >> (quad / quads % 2 * 16) & simd.splat_word(0xffff);
+            let entry = simd.words(&pairs[quad / quads / 2]) >> (quad / quads % 2 * 16) & simd.splat_word(0xffff);
             let ranks = (entry | entry << 12) >> (quad % quads * 2) & mask;
             simd.shuffle(table, ranks | block.spread_bit(B::STARTS[1] + group, quad, SIGN_BIT))
         })

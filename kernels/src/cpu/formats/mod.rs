@@ -57,6 +57,10 @@ pub trait Quantized: Layout {
     /// How many scales a group has: one, or one for each 16 values.
     const SCALES: usize = 1;
 
+    /// Finds the codebook's entries for a whole block, which [`Quantized::codes`] then has at hand.
+    #[inline(always)]
+    fn look_up<S: Simd>(_block: Block<S>, _entries: &mut [Line]) {}
+
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S>;
 
     #[inline(always)]
@@ -82,13 +86,14 @@ pub struct Block<'a, S> {
     shorts: &'a [Line],
     words: &'a [Line],
     half: usize,
+    entries: &'a [Line],
 }
 
 impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
     pub fn new<L: Layout>(simd: S, lines: &'a [Line], half: usize) -> Self {
         let (shorts, words) = lines.split_at(L::SHORTS.len() / 2);
-        Self { simd, shorts, words, half }
+        Self { simd, shorts, words, half, entries: &[] }
     }
 
     #[inline(always)]
@@ -247,5 +252,6 @@ macro_rules! quads {
 pub mod books;
 pub mod floats;
 pub mod nested;
+pub mod opened;
 pub mod plain;
 pub mod tables;

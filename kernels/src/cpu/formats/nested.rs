@@ -17,6 +17,18 @@ fn group_top_bits(bytes: &mut [u8]) {
     bytes.copy_from_slice(bytemuck::bytes_of(&words));
 }
 
+/// Takes a word for each quad of two groups, which have a nibble of each byte. Gives each group four words of its
+/// own, for [`Block::nibbles`].
+#[inline(always)]
+fn group_nibbles(bytes: &mut [u8]) {
+    for pair in bytes.chunks_exact_mut(32) {
+        let (first, second) = pair.split_at_mut(16);
+        for (first, second) in first.iter_mut().zip(second) {
+            (*first, *second) = (*first & 0x0f | *second << 4, *first >> 4 | *second & 0xf0);
+        }
+    }
+}
+
 layout!(Q2_K, 80..84);
 
 impl Quantized for Q2_K {
@@ -82,7 +94,14 @@ fn six_bit_factor<S: Simd>(block: Block<S>, group: usize, which: usize) -> S::Fl
     block.f16(which) * block.simd.convert(factor)
 }
 
-layout!(Q4_K, 0..4);
+layout!(
+    Q4_K,
+    0..4,
+    #[inline(always)]
+    fn recode(block: &mut [u8]) {
+        group_nibbles(&mut block[16..]);
+    }
+);
 
 impl Quantized for Q4_K {
     const CODE_BITS: usize = 4;
@@ -90,7 +109,7 @@ impl Quantized for Q4_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
-        quads!(block, |quad| block.fields(3 + group / 2 * 8 + quad, group % 2 * 4, 4, 0))
+        quads!(block, |quad| block.nibbles(3 + 4 * group, quad))
     }
 
     #[inline(always)]
@@ -110,6 +129,7 @@ layout!(
     #[inline(always)]
     fn recode(block: &mut [u8]) {
         group_top_bits(&mut block[16..48]);
+        group_nibbles(&mut block[48..]);
     }
 );
 
@@ -120,7 +140,7 @@ impl Quantized for Q5_K {
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
         quads!(block, |quad| {
-            block.fields(11 + group / 2 * 8 + quad, group % 2 * 4, 4, 0) | block.fields(3 + group, quad, 1, 4)
+            block.nibbles(11 + 4 * group, quad) | block.fields(3 + group, quad, 1, 4)
         })
     }
 
@@ -135,7 +155,43 @@ impl Quantized for Q5_K {
     }
 }
 
-layout!(Q6_K, 208..210);
+/// The byte and the bit at which the low four bits of a value of Q6_K are stored, and likewise its high two.
+#[inline(always)]
+fn six_bit_places(group: usize, value: usize) -> [(usize, usize); 2] {
+    [(group / 4 * 64 + group % 2 * 32 + value, group / 2 % 2 * 4), (128 + group / 4 * 32 + value, group % 4 * 2)]
+}
+
+layout!(
+    Q6_K,
+    208..210,
+    /// Gives each group 24 bytes. They hold its first 24 codes, with the last 8 in pieces above them.
+    #[inline(always)]
+    fn recode(block: &mut [u8]) {
+        let stored: [u8; 192] = std::array::from_fn(|index| block[index]);
+        for (group, bytes) in block[..192].chunks_exact_mut(24).enumerate() {
+            let codes: [u8; 32] = std::array::from_fn(|value| {
+                let [low, high] = six_bit_places(group, value).map(|(byte, bit)| stored[byte] >> bit);
+                low & 15 | (high & 3) << 4
+            });
+            for (index, byte) in bytes.iter_mut().enumerate() {
+                *byte = codes[index] | codes[24 + index % 8] >> (index / 8 * 2) << 6;
+            }
+        }
+    },
+    fn restore(block: &mut [u8]) {
+        let mut stored = [0; 192];
+        for (group, bytes) in block[..192].chunks_exact(24).enumerate() {
+            let top = |value: usize| (0..3).map(|piece| bytes[8 * piece + value % 8] >> 6 << (2 * piece)).sum();
+            for value in 0..32 {
+                let code = bytes.get(value).map_or_else(|| top(value), |byte| byte & 63);
+                let [low, high] = six_bit_places(group, value);
+                stored[low.0] |= (code & 15) << low.1;
+                stored[high.0] |= code >> 4 << high.1;
+            }
+        }
+        block[..192].copy_from_slice(&stored);
+    }
+);
 
 impl Quantized for Q6_K {
     const CODE_BITS: usize = 6;
@@ -145,8 +201,12 @@ impl Quantized for Q6_K {
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
         quads!(block, |quad| {
-            let low = block.fields(group / 4 * 16 + group % 2 * 8 + quad, group / 2 % 2 * 4, 4, 0);
-            low | block.fields(32 + group / 4 * 8 + quad, group % 4 * 2, 2, 0) << 4
+            let word = 6 * group + quad;
+            if quad < 6 {
+                block.fields(word, 0, 6, 0)
+            } else {
+                block.fields(word - 6, 6, 2, 0) | block.fields(word - 4, 6, 2, 2) | block.fields(word - 2, 6, 2, 4)
+            }
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{LANES, Line, Simd, Table};
+use super::{LANES, Line, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -209,17 +209,6 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn look_up(self, table: &Table, _bits: usize, indices: Words) -> Words {
-        let (entries, mask) = (table.0.as_ptr().cast(), self.splat_word((1 << Table::MOST_BITS) - 1));
-        let mut found = [indices & mask, indices >> 16 & mask];
-        for indices in found.iter_mut().flat_map(|half| &mut half.0) {
-            // SAFETY: the token proves AVX2, and the word at each masked index lies in the table.
-            *indices = unsafe { _mm256_i32gather_epi32::<2>(entries, *indices) };
-        }
-        found[0] & self.splat_word(0xffff) | found[1] << 16
-    }
-
-    #[inline(always)]
     fn sum(self, vector: Floats) -> f32 {
         across!(vector, _mm_add_ps)
     }
@@ -241,6 +230,9 @@ impl Simd for Avx2 {
         } else {
             both!(|i| _mm256_maddubs_epi16(codes.0[i], quad.0[i]))
         };
+        if Self::run_length(code_bits) == 1 {
+            return Words(products);
+        }
         Words(both!(|i| opaque(_mm256_add_epi16(run.0[i], products[i]))))
     }
 

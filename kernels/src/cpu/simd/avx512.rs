@@ -166,7 +166,9 @@ impl Simd for Avx512 {
 
     /// A gather is several times slower than permuting each 64 entries and choosing among the results.
     #[inline(always)]
-    fn look_up(self, table: &Table, bits: usize, indices: Words) -> Words {
+    fn look_up(self, table: &Table, bits: usize, lines: &mut [Line]) {
+        for line in lines {
+        let indices = self.words(line);
         let mut found = [indices.0; 1 << (Table::MOST_BITS - 6)];
         for (found, entries) in found[..1 << (bits - 6)].iter_mut().zip(table.0.as_chunks::<64>().0) {
             let [low, high] = native!(transmute::<[u16; 64], [__m512i; 2]>(*entries));
@@ -179,7 +181,8 @@ impl Simd for Avx512 {
                 found[index] = native!(_mm512_mask_blend_epi16(set, found[index], found[index + distance]));
             }
         }
-        Words(found[0])
+        *line = self.word_lanes(Words(found[0]));
+}
     }
 
     #[inline(always)]

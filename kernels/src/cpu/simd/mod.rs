@@ -10,9 +10,9 @@ pub const LANES: usize = 16;
 /// One vector in memory, which is also one cache line.
 pub type Line = [u32; LANES];
 
-/// A table for [`Simd::look_up`]. There is room after the last entry, so that each can be read as a word.
+/// A table for [`Simd::look_up`].
 #[repr(align(64))]
-pub struct Table(pub [u16; (1 << Table::MOST_BITS) + 1]);
+pub struct Table(pub [u16; 1 << Table::MOST_BITS]);
 
 impl Table {
     pub const MOST_BITS: usize = 10;
@@ -108,8 +108,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_signed(self, vector: Self::Words, bits: usize) -> Self::Words;
     /// Replaces each byte, which is below 16, by that entry of the table.
     fn shuffle(self, table: &[u8; 16], indices: Self::Words) -> Self::Words;
-    /// Replaces each half of each word, which is below `2^bits`, by that entry of the table. `bits` is 6 or more.
-    fn look_up(self, table: &Table, bits: usize, indices: Self::Words) -> Self::Words;
 
     fn sum(self, vector: Self::Floats) -> f32;
     /// Any lane, if one is NaN.
@@ -119,6 +117,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// four signed bytes of `quad`, none of which is -128. `run` is in a form of the tier's own: it comes
     /// from [`Simd::open_run`], takes up to [`Simd::run_length`] products, and ends in [`Simd::close_run`].
     fn dot(self, code_bits: usize, run: Self::Words, codes: Self::Words, quad: Self::Words) -> Self::Words;
+
+    /// Replaces each half of each word, which is below `2^bits`, by that entry of the table. `bits` is 6 or more.
+    /// A load for each entry is several times quicker than a gather.
+    #[inline(never)]
+    fn look_up(self, table: &Table, _bits: usize, lines: &mut [Line]) {
+        for index in bytemuck::cast_slice_mut::<_, u16>(lines) {
+            *index = table.0[usize::from(*index) % table.0.len()];
+        }
+    }
 
     #[inline(always)]
     fn centre(_code_bits: usize) -> u32 {

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
-use super::{LANES, Line, Simd, Table};
+use super::{LANES, Line, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -159,12 +159,6 @@ impl Simd for Portable {
     fn shuffle(self, table: &[u8; 16], indices: Words) -> Words {
         let indices: [u8; 4 * LANES] = bytemuck::cast(indices.0);
         Words(bytemuck::cast(indices.map(|index| table[usize::from(index) % table.len()])))
-    }
-
-    #[inline(never)]
-    fn look_up(self, table: &Table, _bits: usize, indices: Words) -> Words {
-        let indices: [u16; 2 * LANES] = bytemuck::cast(indices.0);
-        Words(bytemuck::cast(indices.map(|index| table.0[usize::from(index) % (1 << Table::MOST_BITS)])))
     }
 
     #[inline(always)]
