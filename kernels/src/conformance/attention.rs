@@ -16,7 +16,13 @@ fn tolerance(subject: &Subject, kv: KvType) -> f32 {
 }
 
 /// `Builder::alone` with attention.
-fn attention(heads: Heads, kv: KvType, normed: bool, rotary: usize, gated: bool) -> impl Fn(&mut Builder) {
+pub(super) fn attention(
+    heads: Heads,
+    kv: KvType,
+    normed: bool,
+    rotary: usize,
+    gated: bool,
+) -> impl Fn(&mut Builder) {
     move |b| {
         let width = heads.queries * heads.size;
         b.program.rope = Rope { magnitude: 1.2, ..Rope::new(10_000.0, rotary) };

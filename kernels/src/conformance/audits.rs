@@ -1,15 +1,17 @@
 //! The cases for what audits and repairs need: taps, the names of kernels, and plain code.
 
 use tandem_model::Format;
+use tandem_step::KvType;
 use tandem_step::Phase::{Decode, Prefill};
 
+use super::attention::attention;
 use super::cases::{check_batches, projection, ragged};
 use super::faults::{check_first_bits, check_not_finite, hybrid_targets, model_targets};
 use super::models::{HIDDEN, Model, SCORED, hybrid, model, plainly, q8_model};
 use super::rig::{Builder, Pair, Rig, Span, assert_close, assert_near, drawing, span};
 use super::{Subject, reference};
 use crate::reference::plain::{Recurrence, route};
-use crate::{Damage, Matrix, Mixture, Op, Output, Recording, Recur, Tap};
+use crate::{Damage, Heads, Matrix, Mixture, Op, Output, Recording, Recur, Tap};
 
 /// Each of a recording's parts. A `fresh` sequence has anything for its state before.
 fn parts(recording: &Recording, fresh: bool) -> Vec<&[f32]> {
@@ -28,8 +30,13 @@ fn parts(recording: &Recording, fresh: bool) -> Vec<&[f32]> {
     }
 }
 
+/// Within a model, the small differences in its inputs would turn many roundings by a whole step.
+fn q8_attention(b: &mut Builder) {
+    attention(Heads { queries: 8, kv: 2, size: 128 }, KvType::Q8, true, 128, false)(b);
+}
+
 pub fn records_like_the_reference(subject: &Subject) {
-    for model in [&model as Model, &q8_model, &hybrid] {
+    for model in [&model as Model, &q8_attention, &hybrid] {
         check_recordings(subject, model);
     }
 }
@@ -108,13 +115,13 @@ pub fn plain_code_reads_every_format(subject: &Subject) {
 }
 
 pub fn plain_code_keeps_the_promises(subject: &Subject) {
-    let [model, q8_model, hybrid] = [model, q8_model, hybrid].map(|model| {
-        // Plain and fast code each go on from what the other has kept.
-        for phase in [Prefill, Decode] {
+    // Plain and fast code each go on from what the other has kept.
+    for phase in [Prefill, Decode] {
+        for model in [model, q8_attention, hybrid] {
             check_recordings(subject, &plainly(model, &[phase]));
         }
-        plainly(model, &[Prefill, Decode])
-    });
+    }
+    let [model, q8_model, hybrid] = [model, q8_model, hybrid].map(|model| plainly(model, &[Prefill, Decode]));
     check_batches(subject, &q8_model);
     check_batches(subject, &hybrid);
     check_first_bits(subject, &model, model_targets().into_iter().step_by(2).collect());

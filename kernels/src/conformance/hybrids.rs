@@ -148,6 +148,8 @@ pub fn mixes_experts(subject: &Subject) {
         0.0,
         71,
     );
+    let (routed, shared) = ((plain.0, 2048), Some(([Q4_K; 3], 4096)));
+    check_mixture(subject, Shape { hidden: 256, count: 5, used: 3, routed, shared }, 0.0, 67);
     // The size of a real expert, which a backend may round more coarsely than the small ones above.
     check_mixture(
         subject,

@@ -181,7 +181,12 @@ pub fn assert_near(found: &[f32], wanted: &[f32], tolerance: f32, label: &str) {
     assert_eq!(found.len(), wanted.len(), "{label}");
     let error: f32 = found.iter().zip(wanted).map(|(a, b)| (a - b) * (a - b)).sum();
     let error = (error / wanted.iter().map(|value| value * value).sum::<f32>()).sqrt();
-    assert!(error <= tolerance, "{label} is off by {error}: {:?}, not {:?}", &found[..4], &wanted[..4]);
+    assert!(
+        error <= tolerance || found == wanted,
+        "{label} is off by {error}: {:?}, not {:?}",
+        &found[..4],
+        &wanted[..4]
+    );
 }
 
 /// Requires a clean verdict, and each row of `width` values within `tolerance`.
@@ -234,8 +239,11 @@ impl Pair {
 
     /// Batches of many sizes, none above `rows`.
     pub fn check_sizes(&mut self, rows: usize) {
+        let mut fewer = Vec::new();
         for count in [1, 2, 7, 9, 16] {
-            self.check(Phase::Decode, &[span(0, 0..count)]);
+            let [Output { rows, .. }, _] = self.check(Phase::Decode, &[span(0, 0..count)]);
+            assert!(rows.starts_with(&fewer), "{}: a batch of {count} changes the first rows", self.label);
+            fewer = rows;
         }
         for count in [1, 19, 67, rows] {
             self.check(Phase::Prefill, &[span(0, 0..count)]);

@@ -183,7 +183,8 @@ impl Activations {
         self.refined[..lists].iter_mut().for_each(|count| *count.get_mut() = 0);
         let floats = input.formats.iter().copied().any(is_float);
         let quantized = input.formats.iter().filter(|&&format| !is_float(format));
-        let threshold = quantized.map(|&format| if input.exact { 0.0 } else { threshold(format) }).reduce(f32::min);
+        let threshold =
+            quantized.map(|&format| if input.exact { 0.0 } else { threshold(format) }).reduce(f32::min);
         let copies = input.places.map_or(1, |places| places.len() / input.rows);
         let finite = AtomicBool::new(true);
         pool.run(input.rows, &|rows, thread| {

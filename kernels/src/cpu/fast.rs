@@ -19,10 +19,10 @@ use crate::{Buffer, Matrix, Norm, Op, Tap};
 
 /// See [`crate::Backend::kernel`].
 pub fn name(op: &Op, weights: &Weights, phase: Phase, rows: usize) -> String {
-    let lone = rows == 1 && (phase == Phase::Decode || matches!(op, Op::Sample { .. }));
     let formats = products(op).into_iter().flat_map(|(matrix, _)| &weights.matrices[matrix.0].formats);
     let formats: BTreeSet<_> = formats.collect();
-    let variant = if lone && formats.iter().any(|&&format| !is_float(format)) { ", one row" } else { "" };
+    let variant =
+        if rows == 1 && formats.iter().any(|&&format| !is_float(format)) { ", one row" } else { "" };
     let formats = formats.iter().map(ToString::to_string).collect::<Vec<_>>().join("+");
     match op {
         Op::Embed { table, .. } => format!("embed {}", weights.matrices[table.0].formats[0]),

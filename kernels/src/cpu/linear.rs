@@ -62,7 +62,11 @@ impl Linear {
         let uses: Vec<_> = (program.ops.iter().flat_map(products))
             .map(|(matrix, times)| (&weights.matrices[matrix.0], rows.saturating_mul(times)))
             .collect();
-        Ok(Self { activations: Activations::new(arena, &uses, threads)?, sums: arena.touched(&[threads])?, opened: arena.touched(&[threads])? })
+        Ok(Self {
+            activations: Activations::new(arena, &uses, threads)?,
+            sums: arena.touched(&[threads])?,
+            opened: arena.touched(&[threads])?,
+        })
     }
 
     /// Says whether all the rows that it normed were finite.
@@ -85,7 +89,8 @@ impl Linear {
         let (per_tile, intact) = (matrix.panels.len() / matrix.experts / together, AtomicBool::new(true));
         pool.run(self.activations.tiles() * per_tile, &|tasks, thread| {
             // SAFETY: each thread has its own.
-            let (sums, opened) = unsafe { (&mut self.sums.part(thread, 1)[0], &mut self.opened.part(thread, 1)[0]) };
+            let (sums, opened) =
+                unsafe { (&mut self.sums.part(thread, 1)[0], &mut self.opened.part(thread, 1)[0]) };
             for task in tasks {
                 let tile = self.activations.tile(task / per_tile);
                 let first = (tile.expert * per_tile + task % per_tile) * together;

@@ -23,7 +23,14 @@ pub type Sums = [[[f32; LANES]; 2]; TILE_ROWS];
 const AHEAD: usize = 192;
 
 /// Fills the tile's rows of `sums`. Returns the checksum of `panel`.
-pub fn multiply<S: Simd>(simd: S, format: Format, panel: &[Line], tile: &Tile, opened: &mut Opened, sums: &mut Sums) -> u32 {
+pub fn multiply<S: Simd>(
+    simd: S,
+    format: Format,
+    panel: &[Line],
+    tile: &Tile,
+    opened: &mut Opened,
+    sums: &mut Sums,
+) -> u32 {
     on_format!(format, F,
     float => enter!(simd, floats::<S, F>(simd, panel, tile, sums)),
     quantized => match tile.rows {
@@ -52,7 +59,13 @@ fn stream_share<S: Simd>(simd: S, lines: &[Line], index: usize, shares: usize, c
 }
 
 #[inline(always)]
-fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, opened: &mut Opened, sums: &mut Sums) -> u32 {
+fn quantized<S: Simd, F: Quantized>(
+    simd: S,
+    panel: &[Line],
+    tile: &Tile,
+    opened: &mut Opened,
+    sums: &mut Sums,
+) -> u32 {
     let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     sums[..tile.rows].fill([[0.0; LANES]; 2]);
     let mut checksum = simd.splat_word(0);
@@ -61,7 +74,8 @@ fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, opened
         opened.read::<S, F>(simd, block, 1);
         for group in 0..groups {
             stream_share(simd, block, group, groups, &mut checksum);
-            let weights = [opened.unpack::<S, F>(simd, block, group, 0), opened.unpack::<S, F>(simd, block, group, 1)];
+            let weights =
+                [opened.unpack::<S, F>(simd, block, group, 0), opened.unpack::<S, F>(simd, block, group, 1)];
             let mut terms = tile.terms(index * groups + group);
             if S::SUMS >= 8 && F::SCALES == 1 {
                 terms = add_terms::<S, F, 4>(simd, &weights, terms, sums);
@@ -97,11 +111,19 @@ fn add_terms<'a, S: Simd, F: Quantized, const COUNT: usize>(
 
 /// The arithmetic of [`quantized`] for a lone row. Its sums stay in registers.
 #[inline(always)]
-fn quantized_row<S: Simd, F: Quantized>(simd: S, panel: &[Line], tile: &Tile, opened: &mut Opened, output: &mut [[f32; LANES]; 2]) -> u32 {
+fn quantized_row<S: Simd, F: Quantized>(
+    simd: S,
+    panel: &[Line],
+    tile: &Tile,
+    opened: &mut Opened,
+    output: &mut [[f32; LANES]; 2],
+) -> u32 {
     let (lines, groups) = const { (F::LINES, F::FORMAT.block_values() / GROUP) };
     let (mut sums, mut checksum) = ([simd.splat(0.0); 2], simd.splat_word(0));
     let (terms, refined) = tile.lone_row();
-    for (block, (terms, refined)) in panel.chunks_exact(lines).zip(terms.chunks_exact(groups).zip(refined.chunks_exact(groups))) {
+    for (block, (terms, refined)) in
+        panel.chunks_exact(lines).zip(terms.chunks_exact(groups).zip(refined.chunks_exact(groups)))
+    {
         opened.read::<S, F>(simd, block, 0);
         opened.read::<S, F>(simd, block, 1);
         for (group, ([first, second], refined)) in terms.iter().zip(refined).enumerate() {

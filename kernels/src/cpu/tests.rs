@@ -12,8 +12,12 @@ fn subject(tier: &str, threads: usize) -> Result<Subject, String> {
     Ok(Subject { open, float_tolerance: 5e-4, quantized_tolerance: 1.5e-2, depth: 2048, pages: 50 })
 }
 
+#[cfg(target_arch = "x86_64")]
 suite!(avx512, subject("avx512-vnni", 3));
+#[cfg(target_arch = "x86_64")]
 suite!(avx2, subject("avx2", 2));
+#[cfg(target_arch = "aarch64")]
+suite!(neon, subject("neon-dot", 2));
 suite!(portable, subject("portable", 1));
 
 #[test]

@@ -7,8 +7,7 @@
 
 use std::ops::Range;
 
-use tandem_model::Format;
-use tandem_model::lookup::{IQ2_S_BOOK, IQ2_XS_BOOK, IQ2_XXS_BOOK, IQ3_S_BOOK, IQ3_XXS_BOOK};
+use tandem_model::{Format, lookup};
 
 use super::{Block, Codes, GROUP, Layout, Line, QUADS, Quantized, Simd, spread_bits, unsigned};
 use crate::cpu::simd::Table;
@@ -20,14 +19,6 @@ const SIGN_BIT: usize = 3;
 
 pub trait Book {
     const STORED_AS: Format;
-    const BOOK: &[u8];
-    /// The magnitudes in an entry.
-    const SIZE: usize;
-    /// How many scales a group has.
-    const PARTS: usize;
-    /// A stored scale `s` stands for `(2s + 1) * UNIT`.
-    const UNIT: f32;
-
     /// Of eight signs, those that are stored. An eighth makes the count of negatives even.
     const SIGNS: usize;
 
@@ -38,10 +29,15 @@ pub trait Book {
     /// Likewise a scale. Scales are counted through the parts of all groups.
     fn scale(index: usize) -> usize;
 
-    const MAGNITUDES: [u8; 1 << SIGN_BIT] = magnitudes(Self::BOOK);
-    const TABLE: &Table = &ranks(Self::BOOK, Self::SIZE);
+    const FIELDS: lookup::Book = lookup::Book::of(Self::STORED_AS).expect("it has a codebook");
+    /// The magnitudes in an entry.
+    const SIZE: usize = Self::FIELDS.size;
+    /// How many scales a group has.
+    const PARTS: usize = Self::FIELDS.scales / GROUPS;
+    const MAGNITUDES: [u8; 1 << SIGN_BIT] = magnitudes(Self::FIELDS.magnitudes);
+    const TABLE: &Table = &ranks(Self::FIELDS.magnitudes, Self::SIZE);
     /// The bits of an index above its low byte.
-    const HIGH_BITS: usize = (Self::BOOK.len() / Self::SIZE).ilog2() as usize - 8;
+    const HIGH_BITS: usize = Self::FIELDS.high_bits();
     /// The words at which the high bits, the signs and the scales start.
     const STARTS: [usize; 3] = {
         let entries = VALUES / Self::SIZE;
@@ -125,7 +121,7 @@ fn with_room(block: &[u8]) -> [[u8; 128]; 2] {
 
 impl<B: Book> Layout for B {
     const FORMAT: Format = B::STORED_AS;
-    const BYTES: usize = 2 + 4 * (B::STARTS[2] + B::PARTS);
+    const BYTES: usize = B::FIELDS.held_bytes();
     const SHORTS: Range<usize> = 0..2;
 
     #[inline(always)]
@@ -159,7 +155,8 @@ impl<B: Book> Quantized for B {
         for (pair, line) in pairs.iter_mut().enumerate() {
             let mut indices = block.word(pair / 2) >> (pair % 2 * 8) & simd.splat_word(0x00ff_00ff);
             if B::HIGH_BITS > 0 {
-                let (bit, mask) = (pair * B::HIGH_BITS, simd.splat_word(0x0100_0100 * ((1 << B::HIGH_BITS) - 1)));
+                let (bit, mask) =
+                    (pair * B::HIGH_BITS, simd.splat_word(0x0100_0100 * ((1 << B::HIGH_BITS) - 1)));
                 indices = indices | block.word(B::STARTS[0] + bit / 16) >> (bit % 16) << 8 & mask;
             }
             *line = simd.word_lanes(indices);
@@ -174,7 +171,8 @@ impl<B: Book> Quantized for B {
         let pairs = &block.entries[group * (QUADS / 2 / quads)..][..QUADS / 2 / quads];
         let mask = simd.splat_word(if quads == 1 { 0x0707_0707 } else { 0x0303_0303 });
         quads!(block, |quad| {
-            let entry = simd.words(&pairs[quad / quads / 2]) >> (quad / quads % 2 * 16) & simd.splat_word(0xffff);
+            let entry =
+                simd.words(&pairs[quad / quads / 2]) >> (quad / quads % 2 * 16) & simd.splat_word(0xffff);
             let ranks = (entry | entry << 12) >> (quad % quads * 2) & mask;
             simd.shuffle(table, ranks | block.spread_bit(B::STARTS[1] + group, quad, SIGN_BIT))
         })
@@ -183,23 +181,19 @@ impl<B: Book> Quantized for B {
     #[inline(always)]
     fn scale<S: Simd>(block: Block<S>, group: usize, part: usize) -> S::Floats {
         let (simd, stored) = (block.simd, block.packed(B::STARTS[2], 4, group * B::PARTS + part));
-        block.f16(0) * simd.fma(simd.convert(stored), simd.splat(2.0 * B::UNIT), simd.splat(B::UNIT))
+        block.f16(0)
+            * simd.fma(simd.convert(stored), simd.splat(2.0 * B::FIELDS.unit), simd.splat(B::FIELDS.unit))
     }
 }
 
 /// Declares a format, with the place of each thing in its stored block.
 macro_rules! book {
-    ($name:ident, $book:expr, size $size:literal, parts $parts:literal, unit $unit:literal,
-        |$i:ident| index $index:expr, $count:literal signs $signs:expr, scale $scale:expr) => {
+    ($name:ident, |$i:ident| index $index:expr, $count:literal signs $signs:expr, scale $scale:expr) => {
         #[allow(non_camel_case_types, reason = "it is the format's name")]
         pub struct $name;
 
         impl Book for $name {
             const STORED_AS: Format = Format::$name;
-            const BOOK: &[u8] = $book;
-            const SIZE: usize = $size;
-            const PARTS: usize = $parts;
-            const UNIT: f32 = $unit;
             const SIGNS: usize = $count;
 
             #[inline(always)]
@@ -220,17 +214,12 @@ macro_rules! book {
     };
 }
 
-book!(IQ2_XXS, IQ2_XXS_BOOK, size 8, parts 1, unit 0.125,
-    |i| index [i / 4 * 64 + i % 4 * 8, 0], 7 signs i / 4 * 64 + 32 + i % 4 * 7, scale 64 * i + 60);
+book!(IQ2_XXS, |i| index [i / 4 * 64 + i % 4 * 8, 0], 7 signs i / 4 * 64 + 32 + i % 4 * 7, scale 64 * i + 60);
 
-book!(IQ2_XS, IQ2_XS_BOOK, size 8, parts 2, unit 0.125,
-    |i| index [16 * i, 16 * i + 8], 7 signs 16 * i + 9, scale 512 + 4 * i);
+book!(IQ2_XS, |i| index [16 * i, 16 * i + 8], 7 signs 16 * i + 9, scale 512 + 4 * i);
 
-book!(IQ2_S, IQ2_S_BOOK, size 8, parts 2, unit 0.125,
-    |i| index [8 * i, 512 + 2 * i], 8 signs 256 + 8 * i, scale 576 + 4 * i);
+book!(IQ2_S, |i| index [8 * i, 512 + 2 * i], 8 signs 256 + 8 * i, scale 576 + 4 * i);
 
-book!(IQ3_XXS, IQ3_XXS_BOOK, size 4, parts 1, unit 0.25,
-    |i| index [8 * i, 0], 7 signs 512 + i / 4 * 32 + i % 4 * 7, scale 512 + 32 * i + 28);
+book!(IQ3_XXS, |i| index [8 * i, 0], 7 signs 512 + i / 4 * 32 + i % 4 * 7, scale 512 + 32 * i + 28);
 
-book!(IQ3_S, IQ3_S_BOOK, size 4, parts 1, unit 1.0,
-    |i| index [8 * i, 512 + i], 8 signs 576 + 8 * i, scale 832 + 4 * i);
+book!(IQ3_S, |i| index [8 * i, 512 + i], 8 signs 576 + 8 * i, scale 832 + 4 * i);

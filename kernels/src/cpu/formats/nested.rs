@@ -139,9 +139,7 @@ impl Quantized for Q5_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, group: usize) -> Codes<S> {
-        quads!(block, |quad| {
-            block.nibbles(11 + 4 * group, quad) | block.fields(3 + group, quad, 1, 4)
-        })
+        quads!(block, |quad| block.nibbles(11 + 4 * group, quad) | block.fields(3 + group, quad, 1, 4))
     }
 
     #[inline(always)]
@@ -158,7 +156,10 @@ impl Quantized for Q5_K {
 /// The byte and the bit at which the low four bits of a value of Q6_K are stored, and likewise its high two.
 #[inline(always)]
 fn six_bit_places(group: usize, value: usize) -> [(usize, usize); 2] {
-    [(group / 4 * 64 + group % 2 * 32 + value, group / 2 % 2 * 4), (128 + group / 4 * 32 + value, group % 4 * 2)]
+    [
+        (group / 4 * 64 + group % 2 * 32 + value, group / 2 % 2 * 4),
+        (128 + group / 4 * 32 + value, group % 4 * 2),
+    ]
 }
 
 layout!(
@@ -181,7 +182,8 @@ layout!(
     fn restore(block: &mut [u8]) {
         let mut stored = [0; 192];
         for (group, bytes) in block[..192].chunks_exact(24).enumerate() {
-            let top = |value: usize| (0..3).map(|piece| bytes[8 * piece + value % 8] >> 6 << (2 * piece)).sum();
+            let top =
+                |value: usize| (0..3).map(|piece| bytes[8 * piece + value % 8] >> 6 << (2 * piece)).sum();
             for value in 0..32 {
                 let code = bytes.get(value).map_or_else(|| top(value), |byte| byte & 63);
                 let [low, high] = six_bit_places(group, value);
@@ -205,7 +207,9 @@ impl Quantized for Q6_K {
             if quad < 6 {
                 block.fields(word, 0, 6, 0)
             } else {
-                block.fields(word - 6, 6, 2, 0) | block.fields(word - 4, 6, 2, 2) | block.fields(word - 2, 6, 2, 4)
+                block.fields(word - 6, 6, 2, 0)
+                    | block.fields(word - 4, 6, 2, 2)
+                    | block.fields(word - 2, 6, 2, 4)
             }
         })
     }

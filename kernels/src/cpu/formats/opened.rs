@@ -31,7 +31,9 @@ impl Opened {
     pub fn read<S: Simd, F: Quantized>(&mut self, simd: S, lines: &[Line], half: usize) {
         let block = Block::new::<F>(simd, lines, half);
         F::look_up(block, &mut self.entries[half]);
-        for (group, halves) in self.factors[..const { F::FORMAT.block_values() / GROUP }].iter_mut().enumerate() {
+        for (group, halves) in
+            self.factors[..const { F::FORMAT.block_values() / GROUP }].iter_mut().enumerate()
+        {
             for (part, [scale, minimum]) in halves[half][..F::SCALES].iter_mut().enumerate() {
                 *scale = simd.float_lanes(F::scale(block, group, part));
                 if F::MINIMUMS {
@@ -43,7 +45,13 @@ impl Opened {
 
     /// `lines` are those that were last read for this half.
     #[inline(always)]
-    pub fn unpack<S: Simd, F: Quantized>(&self, simd: S, lines: &[Line], group: usize, half: usize) -> Unpacked<S> {
+    pub fn unpack<S: Simd, F: Quantized>(
+        &self,
+        simd: S,
+        lines: &[Line],
+        group: usize,
+        half: usize,
+    ) -> Unpacked<S> {
         let block = Block { entries: &self.entries[half], ..Block::new::<F>(simd, lines, half) };
         let [first, second] = &self.factors[group][half];
         Unpacked {

@@ -168,21 +168,22 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn look_up(self, table: &Table, bits: usize, lines: &mut [Line]) {
         for line in lines {
-        let indices = self.words(line);
-        let mut found = [indices.0; 1 << (Table::MOST_BITS - 6)];
-        for (found, entries) in found[..1 << (bits - 6)].iter_mut().zip(table.0.as_chunks::<64>().0) {
-            let [low, high] = native!(transmute::<[u16; 64], [__m512i; 2]>(*entries));
-            *found = native!(_mm512_permutex2var_epi16(low, indices.0, high));
-        }
-        for bit in (6..bits).rev() {
-            let set = native!(_mm512_test_epi16_mask(indices.0, _mm512_set1_epi16(1 << bit)));
-            let distance = 1 << (bit - 6);
-            for index in 0..distance {
-                found[index] = native!(_mm512_mask_blend_epi16(set, found[index], found[index + distance]));
+            let indices = self.words(line);
+            let mut found = [indices.0; 1 << (Table::MOST_BITS - 6)];
+            for (found, entries) in found[..1 << (bits - 6)].iter_mut().zip(table.0.as_chunks::<64>().0) {
+                let [low, high] = native!(transmute::<[u16; 64], [__m512i; 2]>(*entries));
+                *found = native!(_mm512_permutex2var_epi16(low, indices.0, high));
             }
+            for bit in (6..bits).rev() {
+                let set = native!(_mm512_test_epi16_mask(indices.0, _mm512_set1_epi16(1 << bit)));
+                let distance = 1 << (bit - 6);
+                for index in 0..distance {
+                    found[index] =
+                        native!(_mm512_mask_blend_epi16(set, found[index], found[index + distance]));
+                }
+            }
+            *line = self.word_lanes(Words(found[0]));
         }
-        *line = self.word_lanes(Words(found[0]));
-}
     }
 
     #[inline(always)]

@@ -33,7 +33,7 @@ macro_rules! operators {
 }
 
 /// Evaluates an expression over intrinsics, in a module whose values exist only where the CPU has them.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! native {
     ($body:expr) => {
         // SAFETY: a tier's vectors come only from its token, which `detect` makes after finding the
@@ -46,11 +46,15 @@ macro_rules! native {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 
 /// A token which proves that the CPU has a tier's instructions.
@@ -216,7 +220,7 @@ macro_rules! tiers {
     };
 }
 
-tiers!($ #[cfg(target_arch = "x86_64")] Avx512, #[cfg(target_arch = "x86_64")] Avx2, Portable);
+tiers!($ #[cfg(target_arch = "x86_64")] Avx512, #[cfg(target_arch = "x86_64")] Avx2, #[cfg(target_arch = "aarch64")] Neon, Portable);
 
 /// [`Simd::enter`] on an expression.
 macro_rules! enter {
