@@ -1,6 +1,7 @@
 //! The CUDA backend. It needs NVIDIA's driver and NVRTC at run time, and nothing at build time.
 
 mod arguments;
+mod codebooks;
 #[cfg(any(test, feature = "faults"))]
 mod damage;
 mod driver;

@@ -9,8 +9,8 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use libloading::Library;
-use tandem_model::lookup;
 
+use super::codebooks;
 use super::tiling::{Kernel, Target};
 use crate::{Error, Result};
 
@@ -27,36 +27,7 @@ const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/device.rs"));
 
 /// The files, and a header with the model crate's lookup tables.
 static SOURCES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
-    static TABLES: LazyLock<String> = LazyLock::new(|| {
-        let words = |bytes: &[u8]| {
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|word| format!("{}u,", u32::from_le_bytes(*word)))
-                .collect::<String>()
-        };
-        let small =
-            [("IQ4_VALUES", lookup::IQ4_VALUES), ("FP4_VALUES", lookup::FP4_VALUES)].map(|(name, values)| {
-                format!(
-                    "#define {name} (uint4{{{}}})\n",
-                    words(&values.map(|value| value.cast_unsigned() ^ 128))
-                )
-            });
-        let books: [(_, &[u8]); _] = [
-            ("IQ2_XXS", lookup::IQ2_XXS_BOOK),
-            ("IQ2_XS", lookup::IQ2_XS_BOOK),
-            ("IQ2_S", lookup::IQ2_S_BOOK),
-            ("IQ3_XXS", lookup::IQ3_XXS_BOOK),
-            ("IQ3_S", lookup::IQ3_S_BOOK),
-        ];
-        small.concat()
-            + &books
-                .map(|(name, book)| {
-                    format!("static __device__ __align__(8) const u32 {name}_BOOK[] = {{{}}};\n", words(book))
-                })
-                .concat()
-    });
+    static TABLES: LazyLock<String> = LazyLock::new(codebooks::header);
     [FILES, &[("tables.cuh", &TABLES)]].concat()
 });
 

@@ -2,7 +2,7 @@
 
 use tandem_model::{Delta, Format, Scratch, Sizes};
 
-use super::packing::{STRIP_ROWS, TILE_COLUMNS, device_format, tile_bytes};
+use super::packing::{SPAN_COLUMNS, STRIP_ROWS, TILE_COLUMNS, device_format, tile_bytes};
 use super::tiling::{DELTA_CHUNK, KEY_CHUNK_BYTES, STATE_BYTES, VALUE_CHUNK_BYTES};
 use super::{Cuda, RESERVE};
 use crate::Probe;
@@ -41,7 +41,7 @@ fn sizes() -> Sizes {
     let chunked = |bytes: usize| bytes as f64 / (DELTA_CHUNK * Delta::HEAD_DIM) as f64;
     Sizes {
         weights: Format::ALL.iter().map(weight).collect(),
-        padding: [STRIP_ROWS, TILE_COLUMNS],
+        padding: [STRIP_ROWS, SPAN_COLUMNS],
         head_padding: 64,
         head_sums: 8,
         state: [STATE_BYTES - 4 * Delta::HEAD_DIM.pow(2), 0],

@@ -5,7 +5,7 @@ use tandem_step::Fault;
 
 use super::arguments::{Ending, Entry, Segment};
 use super::driver::{Address, Gpu};
-use super::packing::{STRIP_ROWS, TILE_COLUMNS, column_at, device_format, pack};
+use super::packing::{Layout, STRIP_ROWS, Source, TILE_COLUMNS, column_at, device_format};
 use crate::checksum::checksum;
 use crate::{Parts, Result};
 
@@ -34,18 +34,18 @@ pub(super) struct Weights {
     packed: Vec<u8>,
 }
 
-/// A row of one of these tensors, or nothing for a row of zeros.
-type Source<'a> = Option<(&'a Tensor, usize)>;
-
 /// A row of the tensors when they are one below the other.
 fn stacked_row(tensors: &[Tensor], row: usize) -> Source<'_> {
     let (first, later) = tensors.split_first()?;
     if row < first.rows() { Some((first, row)) } else { stacked_row(later, row - first.rows()) }
 }
 
-/// The rows of the tensors in turn, in the order in which a prefill operand holds their results.
+/// The rows of the tensors in turn, in the order in which a prefill operand holds their results. Those that
+/// make up less than a tile come last, in plain order.
 fn gated_row(tensors: &[Tensor], row: usize) -> Source<'_> {
-    let (tensor, row) = (&tensors[row % tensors.len()], column_at(row / tensors.len()));
+    let (tensor, index) = (&tensors[row % tensors.len()], row / tensors.len());
+    let whole = tensor.rows().next_multiple_of(STRIP_ROWS) / TILE_COLUMNS * TILE_COLUMNS;
+    let row = if index < whole { column_at(index) } else { index };
     (row < tensor.rows()).then_some((tensor, row))
 }
 
@@ -117,7 +117,7 @@ impl Weights {
         };
         let sweep = |(part, ending): (std::ops::Range<usize>, _)| {
             let experts: Vec<_> = pairs.iter().map(|pair| &pair[part.clone()]).collect();
-            let rows = part.len() * pairs[0][0].rows().next_multiple_of(TILE_COLUMNS);
+            let rows = part.len() * pairs[0][0].rows().next_multiple_of(STRIP_ROWS);
             Ok(Sweep { segments: vec![self.segment(gpu, &experts, rows, gated_row)?], ending: Some(ending) })
         };
         parts.into_iter().map(sweep).collect()
@@ -133,22 +133,19 @@ impl Weights {
     ) -> Result<(Format, Segment)> {
         let (like, rows) = (&experts[0][0], rows.next_multiple_of(STRIP_ROWS));
         let source = |row: usize| source(experts[row / rows], row % rows);
-        let size = pack(
-            format_of(like),
-            experts.len() * rows / STRIP_ROWS,
-            like.columns(),
-            source,
-            &mut self.packed,
-        )?;
-        let tiles = gpu.upload(&self.packed[..size + 4 * experts.len() * rows / STRIP_ROWS])?;
-        Ok((
-            format_of(like),
-            Segment {
-                tiles,
-                sums: tiles + size as Address,
-                strips: (rows / STRIP_ROWS) as u32,
-                ..Segment::default()
-            },
-        ))
+        let layout = Layout::new(format_of(like), experts.len() * rows / STRIP_ROWS, like.columns());
+        self.packed.resize(self.packed.len().max(layout.bytes()), 0);
+        let packed = &mut self.packed[..layout.bytes()];
+        let unit = layout.pack(source, packed)?;
+        let tiles = gpu.upload(packed)?;
+        let segment = Segment {
+            tiles,
+            sums: tiles + layout.sums() as Address,
+            strips: (rows / STRIP_ROWS) as u32,
+            strip_chunks: (layout.strip_bytes / 16) as u32,
+            unit,
+            ..Segment::default()
+        };
+        Ok((format_of(like), segment))
     }
 }

@@ -1,50 +1,38 @@
-// Multiplies up to ROWS (1, 8 or 16) rows by a matrix, at the speed at which the weights can be read.
+// Multiplies one row by a matrix, at the speed at which the weights can be read.
 //
-// A block takes every n-th strip of one segment. Their tiles are dealt in turn to WARPS warps, and one more
-// warp fetches each round of them into a ring, starting before the kernel ahead has ended. A strip's partial
-// sums are added in an order that depends only on WARPS. Tensor cores treat the rows alike and apart, so a
-// row's bits do not depend on ROWS. A single row is kept in shared memory, and normed here.
-//
-// With ROUTED, each row has blocks of its own, and its chosen experts form one matrix: one below the other
-// for gate and up, whose results take the routing weights, and side by side for down.
-#include "product.cuh"
-#if ROUTED
-#include "routing.cuh"
-#endif
+// The tiles of a block's strips are dealt in turn to WARPS warps, and one more warp fetches each round of
+// them into a ring, starting before the kernel ahead has ended. The row is kept in shared memory, and with
+// NORMS it is normed here. With experts there may be SEVERAL rows, and then the blocks are dealt out to them.
+#include "decode.cuh"
+#include "ring.cuh"
 
-constexpr int ROW_GROUPS = (ROWS + 7) / 8, THREADS = WARPS * 32;
 // More than this in flight would gain no bandwidth, and make every other read wait in a longer queue.
 constexpr int FLIGHT_BYTES = 32 << 10;
-// Strips whose sums are added up at one time.
-constexpr int BATCH = 16 / ROWS;
+// Strips whose sums are added up at one time, by one thread for each pair of them.
+constexpr int BATCH = THREADS < 128 ? THREADS / 8 : 16;
+// Where `gang_product` can stand in for this kernel, experts are summed in its order, which is by number.
+constexpr bool SORTED = SIDE_BY_SIDE && STORED_TILES % WARPS == 0;
 
 struct Shared {
     uint4 ring[RING_BYTES / 16];
-    uint4 row[ROWS == 1 ? TILES * TILE_COLUMNS / 8 : 1];
-    float2 sums[WARPS][BATCH * ROWS * 8];
+    uint4 row[TILES * TILE_COLUMNS / 8];
+    float2 sums[WARPS][BATCH * 8];
     RingBarriers barriers;
     int experts[32];
-    float expert_weights[32];
-    u32 balances[WARPS + 1];
+    union {
+        float weights[32];
+        int choices[32];  // if SORTED
+    };
+    u32 checksums[WARPS];
     float tile_squares[TILES];
+    u32 book[BOOK_ROOM];
 };
 
-// This block's strips.
 template <typename Format>
-struct Share {
-    static constexpr int ROUND_CHUNKS = WARPS * TILE_CHUNKS<Format>;
-    static constexpr int SLOTS =
-        RING_BYTES / 16 / ROUND_CHUNKS < MAX_SLOTS ? RING_BYTES / 16 / ROUND_CHUNKS : MAX_SLOTS;
-    const Segment& segment;
-    int first, count;
-
-    INLINE Share(const Segment& segment)
-        : segment(segment),
-          first(blockIdx.x - segment.first_share),
-          count((segment.strips - first + segment.shares - 1) / segment.shares) {}
-
-    INLINE int strip(int index) const { return first + index * segment.shares; }
-};
+constexpr int ROUND_CHUNKS = WARPS * TILE_CHUNKS<Format>;
+template <typename Format>
+constexpr int SLOTS =
+    RING_BYTES / 16 / ROUND_CHUNKS<Format> < MAX_SLOTS ? RING_BYTES / 16 / ROUND_CHUNKS<Format> : MAX_SLOTS;
 
 // With dependent launch, two kernels share a processor. The later one holds back its first fetches until the
 // earlier has issued its last: sooner, they would only delay it, and now they cover the gap between the two.
@@ -69,65 +57,55 @@ struct Baton {
     }
 };
 
-// The stored strip that holds a tile of one of the matrix's strips.
-INLINE u32 stored_strip(const Product& product, const Shared& shared, u32 strip, u32 tile) {
-    if (!ROUTED) return strip;
-    if (!NORMS) return shared.experts[tile / STORED_TILES] * product.expert_strips + strip;
-    return shared.experts[strip / product.expert_strips] * product.expert_strips +
-           strip % product.expert_strips;
-}
-
-// Returns this lane's part of what the tiles should sum to.
 template <typename Format>
-INLINE u32 supply(const Product& product, Shared& shared, const Share<Format>& share) {
+INLINE void supply(const Product& product, Shared& shared, const Share<Format>& share, int row) {
     Baton baton(product);
 #if ROUTED
     // The logits are from the kernel ahead for gate and up, and from one that has ended for down.
-    if (NORMS) await_inputs();
-    Choice choice = choose(product.logits + blockIdx.y * product.logits_pitch);
-    if (lane() >= product.first_choice) {
-        shared.experts[lane() - product.first_choice] = choice.expert - product.first_expert;
-        shared.expert_weights[lane() - product.first_choice] = choice.weight;
+    if (STACKED) await_inputs();
+    Choice choice = choose_in_set(product, row);
+    int place = SORTED ? 0 : lane();
+    UNROLL for (int i = 0; SORTED && i < TAKEN; i++) place +=
+        __shfl_sync(ALL_LANES, choice.expert, i) < choice.expert;
+    if (lane() < TAKEN) {
+        shared.experts[place] = choice.expert;
+        if (STACKED) shared.weights[place] = choice.weight;
+        if (SORTED) shared.choices[place] = lane();
     }
     __threadfence_block();
     __syncwarp();
 #endif
-    constexpr int SLOTS = Share<Format>::SLOTS;
-    constexpr int ROUNDS =
-        (FLIGHT_BYTES / 16 + Share<Format>::ROUND_CHUNKS - 1) / Share<Format>::ROUND_CHUNKS;
+    constexpr int ROUNDS = (FLIGHT_BYTES / 16 + ROUND_CHUNKS<Format> - 1) / ROUND_CHUNKS<Format>;
     constexpr int AHEAD = ROUNDS < 2 ? 2 : ROUNDS;
-    Ring<SLOTS> ring{shared.barriers}, arrived{shared.barriers};
+    Ring<SLOTS<Format>> ring{shared.barriers}, arrived{shared.barriers};
     for (int first = 0; first < share.count * TILES; first += WARPS) {
         int pieces = min(WARPS, share.count * TILES - first);
-        u32 own = first + min(lane(), pieces - 1u), tile = own % TILES;
-        u64 stored = stored_strip(product, shared, share.strip(own / TILES), tile) * STORED_TILES +
-                     tile % STORED_TILES;
-        if (AHEAD < SLOTS && first >= AHEAD * WARPS) arrived.await_filled(), arrived.advance();
-        uint4* slot = shared.ring + ring.slot * Share<Format>::ROUND_CHUNKS;
-        ring.template fill<TILE_CHUNKS<Format>, true>(
-            slot, share.segment.tiles + stored * TILE_CHUNKS<Format>, pieces);
+        u32 own = first + min(lane(), pieces - 1u), tile = own % TILES, within = tile % STORED_TILES;
+        const uint4* from =
+            stored_tile<Format>(share.segment, shared.experts, share.strip(own / TILES), tile);
+        int joined = lane() == 0 || within == 0 ? min(pieces - lane(), STORED_TILES - within) : 0;
+        if (AHEAD < SLOTS<Format> && first >= AHEAD * WARPS) arrived.await_filled(), arrived.advance();
+        ring.template fill<TILE_CHUNKS<Format>, true>(shared.ring + ring.slot * ROUND_CHUNKS<Format>, from,
+                                                      pieces, joined);
     }
     baton.pass();
-    constexpr int SIDE_BY_SIDE = TILES / STORED_TILES;
-    u32 expected = 0;
-    for (u32 index = lane(); CHECKED && index < share.count * SIDE_BY_SIDE; index += 32) {
-        expected += share.segment.sums[stored_strip(product, shared, share.strip(index / SIDE_BY_SIDE),
-                                                    index % SIDE_BY_SIDE * STORED_TILES)];
-    }
     finish_filling();
-    return expected;
+    if (!CHECKED) return;
+    u32 expected = share.template expected<32>(shared.experts, TILES);
+    asm volatile("bar.sync 2, %0;" ::"n"(THREADS + 32) : "memory");
+    settle(product.ledger, (lane() < WARPS ? shared.checksums[lane()] : 0) - expected);
 }
 
-INLINE void stage_row(const Product& product, Shared& shared) {
+INLINE void stage_row(const Product& product, Shared& shared, int row) {
     if constexpr (NORMS) {
-        normalize_row<false, TILES, WARPS>(product.normed, blockIdx.y, shared.tile_squares,
+        normalize_row<false, TILES, WARPS>(product.normed, row, shared.tile_squares,
                                            [&](int place, uint4 values) { shared.row[place / 8] = values; });
     } else {
         await_inputs();
-        const uint4* row = reinterpret_cast<const uint4*>(product.input.at<false>(blockIdx.y, 0));
-        UNROLL for (int first = 0; ROWS == 1 && first < TILES * 32; first += THREADS) {
+        const uint4* values = reinterpret_cast<const uint4*>(product.input.at<false>(row, 0));
+        UNROLL for (int first = 0; first < TILES * 32; first += THREADS) {
             if (first + threadIdx.x < TILES * 32)
-                copy_async(shared.row + first + threadIdx.x, row + first + threadIdx.x);
+                copy_async(shared.row + first + threadIdx.x, values + first + threadIdx.x);
         }
         commit_copies();
         await_copies<0>();
@@ -135,93 +113,59 @@ INLINE void stage_row(const Product& product, Shared& shared) {
     team_barrier<WARPS>();
 }
 
-// Returns this lane's part of the tile's checksum.
-template <typename Format>
-INLINE u32 multiply_tile(const uint4* weights, const uint4* const (&inputs)[ROW_GROUPS], int tile,
-                         float (&sums)[ROW_GROUPS][4]) {
-    Spans<Format> spans(weights);
-    UNROLL for (int piece = 0; piece < 4; piece++) {
-        uint4 fragments[4];
-        spans.decode(piece, fragments);
-        UNROLL for (int half = 0; half < 2; half++) {
-            UNROLL for (int group = 0; group < ROW_GROUPS; group++) {
-                uint4 input = inputs[group][tile * 32 + piece * 8 + half * 4];
-                mma(sums[group], fragments[2 * half], input.x, input.y);
-                mma(sums[group], fragments[2 * half + 1], input.z, input.w);
-            }
-        }
-    }
-    return tile_sum<Format>(weights);
+// The fetching warp settles the block's account, while the others end the last sums.
+INLINE void hand_over(Shared& shared, u32 checksum) {
+    shared.checksums[threadIdx.x / 32] = sum_of_lanes(checksum);
+    asm volatile("bar.arrive 2, %0;" ::"n"(THREADS + 32) : "memory");
 }
 
-// Returns this lane's part of what the tiles summed to.
 template <typename Format>
-INLINE u32 multiply(const Product& product, Shared& shared, const Share<Format>& share, int rows) {
+INLINE void multiply(const Product& product, Shared& shared, const Share<Format>& share, int row) {
     const int own = warp();
-    const uint4* inputs[ROW_GROUPS];
-    UNROLL for (int group = 0; group < ROW_GROUPS; group++) {
-        const f16* row = product.input.at<false>(min(int(group * 8 + lane() / 4), rows - 1), 0);
-        inputs[group] = (ROWS == 1 ? shared.row : reinterpret_cast<const uint4*>(row)) + lane() % 4;
-    }
-    // Each thread ends with some of a batch's pairs of sums, which are numbered by strip, row and lane.
-    constexpr int ENDINGS = (BATCH * ROWS * 8 + THREADS - 1) / THREADS;
-    auto each_ending = [&](int batch, auto visit) {
-        UNROLL for (int i = 0, pair = threadIdx.x; i < ENDINGS; i++, pair += THREADS) {
-            int index = batch + pair / (ROWS * 8), row = pair / 8 % ROWS + blockIdx.y;
-            if (pair >= BATCH * ROWS * 8 || index >= share.count || row >= rows) continue;
-            visit(i, pair, row,
-                  Outputs<false>{
-                      product, share.segment.first_output + share.strip(index) * STRIP_ROWS + pair % 8 * 2});
-        }
-    };
-    stage_row(product, shared);
+    stage_book<Format>(shared.book);
+    stage_row(product, shared, row);
 
-    Ring<Share<Format>::SLOTS> ring{shared.barriers};
+    Ring<SLOTS<Format>> ring{shared.barriers};
     u32 checksum = 0, index = own / TILES, tile = own % TILES;
-    for (int batch = 0; batch < share.count; batch += BATCH) {
-        float2 priors[ENDINGS];
-        each_ending(batch,
-                    [&](int i, int, int row, Outputs<false> outputs) { priors[i] = outputs.prior(row); });
+    for (int batch = 0; batch == 0 || batch < share.count; batch += BATCH) {
+        const u32 end = min(batch + BATCH, share.count), ending = batch + threadIdx.x / 8;
+        Outputs<false> outputs{product, int(share.segment.first_output + share.strip(ending) * STRIP_ROWS +
+                                            threadIdx.x % 8 * 2)};
+        float2 prior;
+        if (ending < end) prior = outputs.prior(row);
         if (batch > 0) team_barrier<WARPS>();
-        for (u32 end = min(batch + BATCH, share.count); index < end; index += tile / TILES, tile %= TILES) {
-            float sums[ROW_GROUPS][4] = {};
-            float2* partial = shared.sums[tile] + (index - batch) * ROWS * 8 + lane() / 4;
+        for (; index < end; index += tile / TILES, tile %= TILES) {
+            float sums[1][4] = {};
+            float2* part = shared.sums[tile] + (index - batch) * 8 + lane() / 4;
             ROLLED for (; tile < TILES; tile += WARPS) {
                 ring.await_filled();
+                u32 at =
+                    SORTED ? shared.choices[tile / STORED_TILES] * STORED_TILES + tile % STORED_TILES : tile;
+                const uint4* inputs = shared.row + at * 32 + lane() % 4;
                 checksum += multiply_tile<Format>(
-                    shared.ring + (ring.slot * WARPS + own) * TILE_CHUNKS<Format>, inputs, tile, sums);
+                    shared.ring + (ring.slot * WARPS + own) * TILE_CHUNKS<Format>, shared.book, sums,
+                    [&](int, int eighth) { return inputs[4 * eighth]; });
                 ring.release();
             }
-            UNROLL for (int i = 0; i < 2 * ROW_GROUPS; i++) {
-                int row = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-                if (row < ROWS) partial[row * 8] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
-            }
+            if (lane() % 4 == 0) *part = {sums[0][0], sums[0][2]};
         }
+        if (CHECKED && end == share.count) hand_over(shared, checksum);
         team_barrier<WARPS>();
-        each_ending(batch, [&](int i, int pair, int row, Outputs<false> outputs) {
-            float2 total = {0, 0};
-            UNROLL for (int part = 0; part < WARPS && part < TILES; part++) {
-                total = {total.x + shared.sums[part][pair].x, total.y + shared.sums[part][pair].y};
-            }
-            // The routing weight goes on the up projection.
-            float weight = ROUTED && NORMS
-                               ? shared.expert_weights[outputs.output / STRIP_ROWS / product.expert_strips]
-                               : 1;
-            outputs.write(row,
-                          {ENDING == MULTIPLY ? total.x * weight : total.x,
-                           ENDING == SILU ? total.y : total.y * weight},
-                          priors[i]);
-        });
+        if (ending >= end) continue;
+        float2 total = {0, 0};
+        UNROLL for (int part = 0; part < WARPS && part < TILES; part++) {
+            total = {total.x + shared.sums[part][threadIdx.x].x, total.y + shared.sums[part][threadIdx.x].y};
+        }
+        outputs.write(row, share.segment.template scaled<Format>(total), prior,
+                      STACKED ? shared.weights[share.strip(ending) / EXPERT_STRIPS] : 1);
     }
-    return checksum;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT)
     decode_product(const __grid_constant__ Product product) {
     Shared& shared = shared_memory<Shared>();
     shared.barriers.init(WARPS);
-    int rows = *product.rows;
-    if (blockIdx.y >= rows) return await_inputs();
+    if (*product.rows == 0) return await_inputs();
     const Segment& last = product.segments[SEGMENTS - 1];
     if (blockIdx.x >= last.first_share + last.shares) {
         // A block with no strips only holds its processor's place while the next kernel is let in.
@@ -230,15 +174,10 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, RESIDENT)
         return;
     }
     __syncthreads();
-    u32 balance;
+    const u32 rows = SEVERAL ? *product.rows : 1, row = blockIdx.x % rows;
     with_segment(product, blockIdx.x, [&](auto kind, const Segment& segment) {
-        Share<typename decltype(kind)::Type> share(segment);
-        balance = warp() == WARPS ? -supply(product, shared, share) : multiply(product, shared, share, rows);
+        Share<typename decltype(kind)::Type> share(segment, blockIdx.x / rows - segment.first_share,
+                                                   (segment.shares - row + rows - 1) / rows, segment.strips);
+        warp() == WARPS ? supply(product, shared, share, row) : multiply(product, shared, share, row);
     });
-    if (!CHECKED) return;
-    // Each warp's balance is arbitrary, so they are added up here to spare the ledger the atomics.
-    balance = across_lanes(balance, Add());
-    if (lane() == 0) shared.balances[threadIdx.x / 32] = balance;
-    __syncthreads();
-    if (warp() == 0) settle(product.ledger, lane() <= WARPS ? shared.balances[lane()] : 0);
 }

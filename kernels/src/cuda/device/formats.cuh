@@ -1,41 +1,16 @@
-// One routine for each weight format, which every matrix kernel shares.
-//
-// A matrix is kept as strips of 16 rows, and a strip as tiles of 256 columns. A tile holds the stored bytes
-// unchanged, sorted into one plane for each field of the format's blocks (see `packing.rs`). Four lanes
-// share a row, each with a span of 64 columns, so a lane needs few of the row's scales. A format is made
-// from a span, which reads those scales, and `decode` gives one piece of it: 16 values, as 8 pairs of f16.
+// One routine for each weight format, which every matrix kernel shares. A format is made from a span, and
+// then reads its scales. `decode` gives one of the span's four pieces of 16 values.
 #pragma once
-#include "operand.cuh"
+#include "span.cuh"
 
-struct Span {
-    const uint4* tile;
-    u32 row, quarter;
+typedef Pair Piece[8];
 
-    // Reads from the field that starts BEFORE bytes into each 256 values and takes BYTES of them.
-    template <typename T, int BEFORE, int BYTES>
-    INLINE T read(u32 index) const {
-        u32 at = index * sizeof(T), place = row * BYTES + at;
-        if constexpr (BYTES % 64 == 0) {
-            constexpr u32 QUARTER = BYTES / 4;
-            place = (row % 2 * (QUARTER / 16) + at % QUARTER / 16) * 512 + (row / 2 * 4 + at / QUARTER) * 16 +
-                    at % 16;
-        }
-        return *reinterpret_cast<const T*>(reinterpret_cast<const u8*>(tile) + BEFORE * STRIP_ROWS + place);
-    }
-};
-
-typedef u32 Piece[8];
-
-// Under the byte 0x64, a byte is the f16 value 1024 + byte. Under 0x54, it is 64 + byte / 16.
-constexpr u32 WHOLE = 0x64006400, SIXTEENTHS = 0x54005400;
-
-// (code - zero) * scale + offset for the 16 bytes of `codes`, where `base` is WHOLE or SIXTEENTHS.
+// (code - zero) * scale + offset for the 16 bytes of `codes`, in which they start at bit `shift`.
 template <bool OFFSET = false>
-INLINE void scale_codes(uint4 codes, u32 base, u32 zero, u32 scale, Piece& out, u32 offset = 0) {
-    zero = base + zero * (base == WHOLE ? 0x010001 : 0x100010);
+INLINE void scale_codes(uint4 codes, u32 zero, Pair scale, Piece& out, Pair offset = {}, int shift = 0) {
     UNROLL for (int i = 0; i < 8; i++) {
-        u32 pair = pair_subtract(__byte_perm(word(codes, i / 2), base, i % 2 ? 0x5352 : 0x5150), zero);
-        out[i] = OFFSET ? pair_multiply_add(pair, scale, offset) : pair_multiply(pair, scale);
+        Pair pair = byte_pair(word(codes, i / 2), i % 2 * 2, i % 2 * 2 + 1, zero, shift);
+        out[i] = OFFSET ? multiply_add(pair, scale, offset) : pair * scale;
     }
 }
 
@@ -50,30 +25,31 @@ INLINE u32 spread_bits(u32 bits) { return (bits & 15) * 0x02040810 & 0x10101010;
 
 // The low or high halves of 16 bytes, each scaled where it stands.
 template <bool OFFSET = false>
-INLINE void scale_nibbles(uint4 bytes, bool high, u32 zero, u32 scale, Piece& out, u32 offset = 0) {
+INLINE void scale_nibbles(uint4 bytes, bool high, u32 zero, Pair scale, Piece& out, Pair offset = {}) {
     u32 mask = high ? 0xf0f0f0f0 : 0x0f0f0f0f;
-    scale_codes<OFFSET>(each_word([&](int i) { return word(bytes, i) & mask; }), high ? SIXTEENTHS : WHOLE,
-                        zero, scale, out, offset);
+    scale_codes<OFFSET>(each_word([&](int i) { return word(bytes, i) & mask; }), zero, scale, out, offset,
+                        4 * high);
 }
 
 // F32 and BF16 weights are rounded to this when they are loaded.
 struct F16 : Span {
-    static constexpr int BYTES = 512;
+    static constexpr int BYTES = 512, SLICES = 4;
     INLINE F16(Span span) : Span(span) {}
     INLINE void decode(int piece, Piece& out) const {
         UNROLL for (int i = 0; i < 8; i++) {
-            out[i] = word(read<uint4, 0, 512>(quarter * 8 + piece * 2 + i / 4), i % 4);
+            out[i] = halves(word(read<uint4, 0, 512>(quarter * 8 + piece * 2 + i / 4), i % 4));
         }
     }
 };
 
 // A format with a scale for each 32 values.
 struct BlockScales : Span {
-    u32 scales;
-    INLINE BlockScales(Span span, u32 scales) : Span(span), scales(scales) {}
+    static constexpr int SLICES = 4;
+    Pair scales;
+    INLINE BlockScales(Span span, Pair scales) : Span(span), scales(scales) {}
     // For one in which they are f16, and come first.
-    INLINE BlockScales(Span span) : BlockScales(span, span.read<u32, 0, 16>(span.quarter)) {}
-    INLINE u32 scale(int piece) const { return piece / 2 ? both_high(scales) : both_low(scales); }
+    INLINE BlockScales(Span span) : BlockScales(span, halves(span.read<u32, 0, 16>(span.quarter))) {}
+    INLINE Pair scale(int piece) const { return piece / 2 ? scales.high() : scales.low(); }
 };
 
 // A piece of a block of 32 whose fifth bits are in the field that starts at BEFORE, with the nibbles behind
@@ -98,7 +74,7 @@ struct Q5_0 : BlockScales {
     static constexpr int BYTES = 176;
     using BlockScales::BlockScales;
     INLINE void decode(int piece, Piece& out) const {
-        scale_codes(five_bit_codes<16>(*this, piece), WHOLE, 16, scale(piece), out);
+        scale_codes(five_bit_codes<16>(*this, piece), 16, scale(piece), out);
     }
 };
 
@@ -107,8 +83,7 @@ struct Q8_0 : BlockScales {
     using BlockScales::BlockScales;
     INLINE void decode(int piece, Piece& out) const {
         uint4 codes = read<uint4, 16, 256>(quarter * 4 + piece);
-        scale_codes(each_word([&](int i) { return word(codes, i) ^ 0x80808080; }), WHOLE, 128, scale(piece),
-                    out);
+        scale_codes(each_word([&](int i) { return word(codes, i) ^ 0x80808080; }), 128, scale(piece), out);
     }
 };
 
@@ -124,11 +99,12 @@ struct INT4_G32 : BlockScales {
 // Groups of 4-bit integers that cover one span or two.
 template <int GROUPS>
 struct Groups : Span {
-    static constexpr int BYTES = 128 + 3 * GROUPS;
-    u32 scale, zero;
+    static constexpr int BYTES = 128 + 3 * GROUPS, SLICES = GROUPS;
+    Pair scale;
+    u32 zero;
     INLINE Groups(Span span)
         : Span(span),
-          scale(both_low(read<f16, 0, 2 * GROUPS>(quarter * GROUPS / 4))),
+          scale(halves(read<f16, 0, 2 * GROUPS>(quarter * GROUPS / 4)).low()),
           zero(read<u8, 2 * GROUPS, GROUPS>(quarter * GROUPS / 4)) {}
     INLINE void decode(int piece, Piece& out) const {
         scale_nibbles(read<uint4, 3 * GROUPS, 128>(quarter * 2 + piece / 2), piece % 2, zero, scale, out);
@@ -140,14 +116,17 @@ using INT4_G128 = Groups<2>;
 
 // A format with a scale and an offset for each 32 values.
 struct BlockOffsets : Span {
-    uint2 halves;  // for each half of the span: the scale, and then the offset
-    INLINE u32 scale(int piece) const { return both_low(piece / 2 ? halves.y : halves.x); }
-    INLINE u32 offset(int piece) const { return both_high(piece / 2 ? halves.y : halves.x); }
+    Pair first, second;  // for each half of the span: the scale, and then the offset
+    INLINE Pair scale(int piece) const { return (piece / 2 ? second : first).low(); }
+    INLINE Pair offset(int piece) const { return (piece / 2 ? second : first).high(); }
 };
 
 struct Q4_1 : BlockOffsets {
-    static constexpr int BYTES = 160;
-    INLINE Q4_1(Span span) : BlockOffsets{span, span.read<uint2, 0, 32>(span.quarter)} {}
+    static constexpr int BYTES = 160, SLICES = 4;
+    INLINE Q4_1(Span span) : BlockOffsets{span} {
+        uint2 both = read<uint2, 0, 32>(quarter);
+        first = halves(both.x), second = halves(both.y);
+    }
     INLINE void decode(int piece, Piece& out) const {
         scale_nibbles<true>(read<uint4, 32, 128>(quarter * 2 + piece / 2), piece % 2, 0, scale(piece), out,
                             offset(piece));
@@ -158,7 +137,7 @@ struct Q5_1 : Q4_1 {
     static constexpr int BYTES = 192;
     using Q4_1::Q4_1;
     INLINE void decode(int piece, Piece& out) const {
-        scale_codes<true>(five_bit_codes<32>(*this, piece), WHOLE, 0, scale(piece), out, offset(piece));
+        scale_codes<true>(five_bit_codes<32>(*this, piece), 0, scale(piece), out, offset(piece));
     }
 };
 
@@ -170,9 +149,9 @@ struct Q4_K : BlockOffsets {
         u32 pick = quarter % 2 ? 0x7632 : 0x5410;
         u32 early = __byte_perm(head.y, head.z, pick);
         u32 late = byte_field<4>(__byte_perm(head.w, head.w >> 4, pick), 0) | byte_field<2, 4>(early, 6);
-        u32 four = quarter < 2 ? byte_field<6>(early, 0) : late, units = head.x ^ 0x80000000;
-        halves.x = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5250), WHOLE), units);
-        halves.y = pair_multiply(pair_subtract(__byte_perm(four, WHOLE, 0x5351), WHOLE), units);
+        u32 four = quarter < 2 ? byte_field<6>(early, 0) : late;
+        Pair units = halves(head.x ^ 0x80000000);
+        first = byte_pair(four, 0, 2, 0) * units, second = byte_pair(four, 1, 3, 0) * units;
     }
     INLINE void decode(int piece, Piece& out) const {
         scale_nibbles<true>(read<uint4, 16, 128>(quarter * 2 + piece % 2), piece / 2, 0, scale(piece), out,
@@ -189,26 +168,23 @@ struct Q5_K : Q4_K {
             return byte_field<4>(word(low, i), piece / 2 * 4) |
                    byte_field<1, 4>(word(high, i), quarter * 2 + piece / 2);
         };
-        scale_codes<true>(each_word(code), WHOLE, 0, scale(piece), out, offset(piece));
+        scale_codes<true>(each_word(code), 0, scale(piece), out, offset(piece));
     }
 };
 
 // A format with a scale for each piece.
 struct PieceScales : Span {
-    u32 scales[2];
+    Pair scales[2];
 
     // From four bytes, less `zero`, times the f16 in the low half of `unit`.
     INLINE void set_scales(u32 bytes, u32 zero, u32 unit) {
-        UNROLL for (int i = 0; i < 2; i++) {
-            scales[i] = pair_multiply(
-                pair_subtract(__byte_perm(bytes, WHOLE, i ? 0x5352 : 0x5150), WHOLE + zero * 0x10001),
-                both_low(unit));
-        }
+        UNROLL for (int i = 0; i < 2; i++) scales[i] =
+            byte_pair(bytes, 2 * i, 2 * i + 1, zero) * halves(unit).low();
     }
 
-    INLINE u32 scale(int piece) const {
-        u32 pair = piece / 2 ? scales[1] : scales[0];
-        return piece % 2 ? both_high(pair) : both_low(pair);
+    INLINE Pair scale(int piece) const {
+        Pair both = piece / 2 ? scales[1] : scales[0];
+        return piece % 2 ? both.high() : both.low();
     }
 
     // A piece's codes from the field of two bits for each value that starts at BEFORE, moved to bit TO.
@@ -229,7 +205,10 @@ struct Q2_K : PieceScales {
         offsets.set_scales(byte_field<4>(both, 4), 0, units >> 16);
     }
     INLINE void decode(int piece, Piece& out) const {
-        scale_codes<true>(two_bit_codes<16>(piece), WHOLE, 0, scale(piece), out, offsets.scale(piece));
+        // Two pieces share a shift, and the later is scaled where it then stands.
+        uint4 bytes = read<uint4, 16, 64>(quarter / 2 * 2 + piece % 2);
+        auto code = [&](int i) { return word(bytes, i) >> quarter % 2 * 4 & 0x03030303 << piece / 2 * 2; };
+        scale_codes<true>(each_word(code), 0, scale(piece), out, offsets.scale(piece), piece / 2 * 2);
     }
 };
 
@@ -244,7 +223,7 @@ struct Q3_K : PieceScales {
         auto code = [&](int i) {
             return word(low, i) | byte_field<1, 2>(word(high, i), quarter * 2 + piece / 2);
         };
-        scale_codes(each_word(code), WHOLE, 4, scale(piece), out);
+        scale_codes(each_word(code), 4, scale(piece), out);
     }
 };
 
@@ -256,6 +235,6 @@ struct Q6_K : PieceScales {
     INLINE void decode(int piece, Piece& out) const {
         uint4 low = read<uint4, 0, 128>(quarter / 2 * 4 + piece), high = two_bit_codes<128, 4>(piece);
         auto code = [&](int i) { return byte_field<4>(word(low, i), quarter % 2 * 4) | word(high, i); };
-        scale_codes(each_word(code), WHOLE, 32, scale(piece), out);
+        scale_codes(each_word(code), 32, scale(piece), out);
     }
 };

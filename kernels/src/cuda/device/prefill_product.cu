@@ -4,12 +4,12 @@
 // one strip, and all share the rows. A ninth fetches both into rings, and runs ahead into the next job. On
 // Hopper the two warpgroups take turns at decoding and multiplying. Every sum runs over the columns in order,
 // so a row's bits do not depend on its group.
+#include "fragments.cuh"
 #include "product.cuh"
+#include "ring.cuh"
 #if HOPPER
 #include "hopper.cuh"
 #endif
-
-constexpr int WARPS = 8;
 
 struct Shared {
     uint4 slabs[SLAB_SLOTS][ROWS * 8];  // several to a slot for a short group
@@ -38,37 +38,26 @@ struct Job {
     }
 };
 
-// Calls `visit` with each of this block's jobs. Blocks that run together share weights, or an expert's rows.
+// Calls `visit` with each of this block's jobs, at the least size that holds its group.
 template <typename Visit>
-INLINE void each_job(const Product& product, Visit visit) {
-    const Segment& last = product.segments[SEGMENTS - 1];
-    const int shares = last.first_share + last.shares, rows = *product.rows;
-    const int groups = product.groups ? rows : (rows + product.group_rows - 1) / product.group_rows;
-    for (int index = blockIdx.x; index < shares * groups; index += gridDim.x) {
-        int share = product.groups ? index % shares : index / groups,
-            first = index % groups * product.group_rows;
-        Group group = product.groups ? product.groups[index / shares]
-                                     : Group{0, first, min(rows, first + product.group_rows)};
-        with_segment(product, share, [&](auto kind, const Segment& segment) {
-            using Format = typename decltype(kind)::Type;
-            int first_strip = (share - segment.first_share) * WARPS;
-            if constexpr (ROWS > 128) {
-                if (group.end - group.first > 128)
-                    return visit(Job<Format, 256>{segment, group, first_strip});
-            }
-            if constexpr (ROWS > 64) {
-                if (group.end - group.first > 64) return visit(Job<Format, 128>{segment, group, first_strip});
-            }
-            visit(Job<Format, 64>{segment, group, first_strip});
-        });
-    }
+INLINE void each_sized_job(const Product& product, Visit visit) {
+    each_job<WARPS>(product, [&](auto kind, const Segment& segment, Group group, int first_strip) {
+        using Format = typename decltype(kind)::Type;
+        if constexpr (ROWS > 128) {
+            if (group.end - group.first > 128) return visit(Job<Format, 256>{segment, group, first_strip});
+        }
+        if constexpr (ROWS > 64) {
+            if (group.end - group.first > 64) return visit(Job<Format, 128>{segment, group, first_strip});
+        }
+        visit(Job<Format, 64>{segment, group, first_strip});
+    });
 }
 
 INLINE void supply(const Product& product, Rings rings) {
-    each_job(product, [&](auto job) {
+    each_sized_job(product, [&](auto job) {
         using Job = decltype(job);
         constexpr int CHUNKS = TILE_CHUNKS<typename Job::Format>;
-        const uint4* tiles = job.segment.tiles + u64(job.stored_strip(lane())) * TILES * CHUNKS;
+        const uint4* tiles = job.segment.template tile<typename Job::Format>(job.stored_strip(lane()), 0);
         ROLLED for (int slab = 0; slab < TILES * 4; slab += Job::SLOT_SLABS) {
             if (slab % 4 == 0)
                 rings.tiles.fill<CHUNKS>(rings.shared.tiles[rings.tiles.slot], tiles + slab / 4 * CHUNKS,
@@ -102,8 +91,10 @@ INLINE void multiply_slab(const uint4* slab, uint4 (&fragments)[4], float (&sums
 #endif
 }
 
-template <int COUNT>
-INLINE void write_sums(const Outputs<true> outputs, Group group, const float (&sums)[COUNT / 2]) {
+template <typename Format, int COUNT>
+INLINE void write_sums(const Outputs<true> outputs, const Job<Format, COUNT>& job,
+                       const float (&sums)[COUNT / 2]) {
+    const Group group = job.group;
     constexpr int BATCH = HOPPER ? 16 : 8;
     UNROLL for (int start = 0; start < COUNT / 4; start += BATCH) {
         auto row = [&](int i) -> int { return group.first + (start + i) / 2 * 8 + lane() % 4 * 2 + i % 2; };
@@ -113,7 +104,9 @@ INLINE void write_sums(const Outputs<true> outputs, Group group, const float (&s
         }
         UNROLL for (int i = 0; i < BATCH; i++) {
             int at = (start + i) / 2 * 4 + i % 2;
-            if (row(i) < group.end) outputs.write(row(i), {sums[at], sums[at + 2]}, priors[i]);
+            if (row(i) < group.end)
+                outputs.write(row(i), job.segment.template scaled<Format>({sums[at], sums[at + 2]}),
+                              priors[i]);
         }
     }
 }
@@ -121,7 +114,7 @@ INLINE void write_sums(const Outputs<true> outputs, Group group, const float (&s
 INLINE void multiply(const Product& product, Rings rings) {
     const int own = warp();
     u32 balance = 0;
-    each_job(product, [&](auto job) {
+    each_sized_job(product, [&](auto job) {
         using Job = decltype(job);
         using Format = typename Job::Format;
         float sums[Job::SIZE / 2] = {};
@@ -145,8 +138,7 @@ INLINE void multiply(const Product& product, Rings rings) {
         balance -= expected;
         int strip = job.first_strip + own;
         if (strip >= job.segment.strips) return;
-        write_sums<Job::SIZE>({product, int(job.segment.first_output + strip * STRIP_ROWS + lane() / 4 * 2)},
-                              job.group, sums);
+        write_sums({product, int(job.segment.first_output + strip * STRIP_ROWS + lane() / 4 * 2)}, job, sums);
     });
     settle(product.ledger, balance);
 }

@@ -1,17 +1,6 @@
-// What the decode and prefill matrix kernels share: their arguments, a warp's handling of one tile, and
-// what becomes of the sums. Lane 4g + t works on rows 2g and 2g + 1 of its warp's strip.
+// What the matrix kernels share: their arguments, and what becomes of the sums.
 #pragma once
 #include "lookup_formats.cuh"
-#include "ring.cuh"
-
-// Consecutive strips in one format.
-struct Segment {
-    const uint4* tiles;
-    const u32* sums;  // the checksum of each strip
-    int strips;       // for prefill with experts, of each
-    int first_output;
-    int first_share, shares;  // its blocks of the grid for decode; its groups of strips for prefill
-};
 
 // The rows of a gated matrix are in the order of their places in a prefill operand.
 enum Ending {
@@ -42,7 +31,6 @@ struct Product {
     u32 launch;   // counted from 2 within a step
     int logits_pitch;
     const float* logits;
-    int first_choice, first_expert, expert_strips, unused;
 };
 
 // Names a format without making a span of it.
@@ -50,9 +38,6 @@ template <typename Format>
 struct Kind {
     using Type = Format;
 };
-
-template <typename Format>
-constexpr int TILE_CHUNKS = Format::BYTES * STRIP_ROWS / 16;
 
 // Calls `visit` with the format and the segment that a share belongs to.
 template <typename Visit>
@@ -69,35 +54,30 @@ INLINE void with_segment(const Product& product, int share, Visit visit) {
     visit(Kind<FORMAT_0>(), product.segments[0]);
 }
 
-template <typename Format>
-INLINE u32 tile_sum(const uint4* tile) {
-    u32 sum = 0;
-    if (CHECKED) each_own_chunk<TILE_CHUNKS<Format>>([&](int at) { sum += word_sum((tile + lane())[at]); });
-    return sum;
-}
-
-// This lane's two spans of a tile.
-template <typename Format>
-struct Spans {
-    Format even, odd;
-
-    INLINE Spans(const uint4* tile)
-        : even(Span{tile, lane() / 4 * 2, lane() % 4}), odd(Span{tile, lane() / 4 * 2 + 1, lane() % 4}) {}
-
-    // The left operands of the four matrix instructions that cover one piece of every lane's span.
-    INLINE void decode(int piece, uint4 (&fragments)[4]) const {
-        Piece upper, lower;
-        even.decode(piece, upper);
-        odd.decode(piece, lower);
-        UNROLL for (int i = 0; i < 4; i++) {
-            fragments[i] = {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]};
-        }
+// Calls `visit` with every n-th job, which is STRIPS strips by one group of rows. Blocks that run together
+// share weights, or an expert's rows.
+template <int STRIPS, typename Visit>
+INLINE void each_job(const Product& product, Visit visit) {
+    const Segment& last = product.segments[SEGMENTS - 1];
+    const int shares = last.first_share + last.shares, rows = *product.rows;
+    const int groups = product.groups ? rows : (rows + product.group_rows - 1) / product.group_rows;
+    for (int index = blockIdx.x; index < shares * groups; index += gridDim.x) {
+        int share = product.groups ? index % shares : index / groups,
+            first = index % groups * product.group_rows;
+        Group group = product.groups ? product.groups[index / shares]
+                                     : Group{0, first, min(rows, first + product.group_rows)};
+        with_segment(product, share, [&](auto kind, const Segment& segment) {
+            visit(kind, segment, group, (share - segment.first_share) * STRIPS);
+        });
     }
-};
+}
 
 // The two sums of one lane for one row. `output` is the even one's index among the matrix's rows.
 template <bool PREFILL>
 struct Outputs {
+    // A gated matrix has RAGGED outputs for each expert, unless those are whole tiles. The tail that is left
+    // over is in plain order, so that it needs no rows of zeros.
+    static constexpr int WHOLE = RAGGED / TILE_COLUMNS * TILE_COLUMNS, TAIL = RAGGED - WHOLE;
     const Product& product;
     int output;
 
@@ -105,26 +85,46 @@ struct Outputs {
         return reinterpret_cast<float2*>(product.buffer + u64(row) * product.buffer_pitch + output);
     }
 
-    INLINE f16* in_operand(int row, int place) const {
-        return product.gated.at<PREFILL>(row, PREFILL ? place : place_of<false>(column_at<true>(place)));
+    INLINE int column(int index) const {
+        if (!TAIL) return column_at<true>(index);
+        int expert = index / max(RAGGED, 1), own = index - expert * RAGGED;
+        return expert * (WHOLE + TILE_COLUMNS) + (own < WHOLE ? column_at<true>(own) : own);
+    }
+
+    template <typename T>
+    INLINE T* in_operand(int row, int index) const {
+        return reinterpret_cast<T*>(
+            product.gated.at<PREFILL>(row, PREFILL && !TAIL ? index : place_of<PREFILL>(column(index))));
+    }
+
+    // Experts of other widths share the operand, so the rest of the tail's tile is cleared each time.
+    template <typename T>
+    INLINE void store_gated(int row, int index, T value) const {
+        *in_operand<T>(row, index) = value;
+        bool last = TAIL && column(index) % (WHOLE + TILE_COLUMNS) >= WHOLE;
+        ROLLED for (int at = column(index) + TAIL; last && at <= (column(index) | 255); at += TAIL) {
+            *reinterpret_cast<T*>(product.gated.at<PREFILL>(row, place_of<PREFILL>(at))) = 0;
+        }
     }
 
     // What the sums will be combined with. It is apart from `write`, so that it can be fetched early.
     INLINE float2 prior(int row) const {
         if (ENDING == ACCUMULATE) return *in_buffer(row);
-        if (ENDING == MULTIPLY) return unpack(*reinterpret_cast<u32*>(in_operand(row, output)));
+        if (ENDING == MULTIPLY) return unpack(*in_operand<u32>(row, output));
         if (ENDING == STORE && product.bias) return *reinterpret_cast<const float2*>(product.bias + output);
         return {0, 0};
     }
 
-    INLINE void write(int row, float2 sums, float2 prior) const {
+    // An expert's routing weight goes on its up projection.
+    INLINE void write(int row, float2 sums, float2 prior, float weight = 1) const {
         if (ENDING == STORE || ENDING == ACCUMULATE) {
             *in_buffer(row) = {sums.x + prior.x, sums.y + prior.y};
         } else if (ENDING == SWIGLU) {
-            *in_operand(row, output / 2) = pack(silu(sums.x) * sums.y, 0);
+            store_gated<f16>(row, output / 2, pack(silu(sums.x) * (sums.y * weight), 0));
+        } else if (ENDING == SILU) {
+            store_gated(row, output, pack(silu(sums.x), silu(sums.y)));
         } else {
-            *reinterpret_cast<u32*>(in_operand(row, output)) =
-                ENDING == SILU ? pack(silu(sums.x), silu(sums.y)) : pack(sums.x * prior.x, sums.y * prior.y);
+            *in_operand<u32>(row, output) = pack(sums.x * weight * prior.x, sums.y * weight * prior.y);
         }
     }
 };

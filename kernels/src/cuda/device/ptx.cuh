@@ -65,16 +65,6 @@ INLINE float widen(f16 value) {
 
 INLINE float2 unpack(u32 pair) { return {widen(pair & 0xffff), widen(pair >> 16)}; }
 
-INLINE u32 both_low(u32 pair) {
-    asm("{.reg .f16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
-    return pair;
-}
-
-INLINE u32 both_high(u32 pair) {
-    asm("{.reg .f16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
-    return pair;
-}
-
 INLINE u32 pair_subtract(u32 a, u32 b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -85,10 +75,25 @@ INLINE u32 pair_multiply(u32 a, u32 b) {
     return a;
 }
 
-INLINE u32 pair_multiply_add(u32 a, u32 b, u32 c) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
+// As `__byte_perm`, for a selector whose nibbles are known to be under 8.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
 }
+
+// The dot product of four bytes, or two halves, with bytes. It runs on another pipe than shifts and masks do.
+INLINE u32 dot_bytes(u32 values, u32 factors) {
+    asm("dp4a.u32.u32 %0, %0, %1, 0;" : "+r"(values) : "r"(factors));
+    return values;
+}
+
+INLINE u32 dot_halves(u32 values, u32 factors) {
+    asm("dp2a.lo.u32.u32 %0, %0, %1, 0;" : "+r"(values) : "r"(factors));
+    return values;
+}
+
+// An instruction takes one constant, and the compiler would make a second anew for each. Blocks are flat.
+INLINE u32 in_register(u32 constant) { return constant + threadIdx.z; }
 
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -148,10 +153,18 @@ INLINE u32 largest_of_lanes(u32 value) {
 #endif
 }
 
+INLINE u32 sum_of_lanes(u32 value) {
+#if __CUDA_ARCH__ < 800
+    return across_lanes(value, Add());
+#else
+    return __reduce_add_sync(ALL_LANES, value);
+#endif
+}
+
 // Adds what a warp read, less what it should have read, to an entry that is zero after a clean step.
 INLINE void settle(u32* ledger, u32 balance) {
     if (!CHECKED) return;
-    balance = across_lanes(balance, Add());
+    balance = sum_of_lanes(balance);
     if (lane() == 0 && balance != 0) atomicAdd(ledger, balance);
 }
 

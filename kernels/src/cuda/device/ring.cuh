@@ -78,9 +78,10 @@ struct Ring {
     }
 
     // Once the slot is free, starts to copy `pieces` runs of CHUNKS chunks, each from its own lane's `from`,
-    // to consecutive places. What is read ONCE pushes nothing else out of the L2 cache.
+    // to consecutive places. What is read ONCE pushes nothing else out of the L2 cache. A lane may speak for
+    // `joined` runs that follow each other in memory, and the lanes of the later ones then for none.
     template <int CHUNKS, bool ONCE = false>
-    INLINE void fill(uint4* to, const uint4* from, int pieces) {
+    INLINE void fill(uint4* to, const uint4* from, int pieces, int joined = 1) {
         barriers.emptied[slot].wait(lap - 1);
         u32 filled = shared_address(barriers.filled + slot);
 #if HOPPER
@@ -95,11 +96,11 @@ struct Ring {
                          "r"(pieces * CHUNKS * 16)
                          : "memory");
         __syncwarp();
-        if (lane() < pieces) {
+        if (lane() < pieces && joined > 0) {
             asm volatile(
                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
                     "r"(shared_address(to + lane() * CHUNKS)),
-                "l"(from), "n"(CHUNKS * 16), "r"(filled), "l"(policy)
+                "l"(from), "r"(joined * CHUNKS * 16), "r"(filled), "l"(policy)
                 : "memory");
         }
         __syncwarp();

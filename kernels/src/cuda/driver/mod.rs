@@ -319,7 +319,7 @@ impl Gpu {
             |attribute, value| driver!(result::function::set_function_attribute(function, attribute, value));
         set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes as i32)?;
         // Kernels can share a processor only if they divide its memory alike.
-        set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+        set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, kernel.carveout as i32)?;
         self.functions.insert(kernel, function);
         Ok(())
     }

@@ -3,10 +3,10 @@
 use tandem_step::Phase;
 
 use super::Launches;
-use super::products::{formats, into, prefill_shares};
+use super::products::{form, into};
 use crate::cuda::arguments::{Dispatch, Ending, Group, Product, Segment};
 use crate::cuda::driver::Address;
-use crate::cuda::tiling::{self, Input, Routing};
+use crate::cuda::tiling::{self, Chosen, Form, Routing};
 use crate::{ExpertSet, Matrix, Mixture};
 
 impl Launches<'_> {
@@ -27,14 +27,11 @@ impl Launches<'_> {
 
     /// Every set's gate and up come first, as they read the residual that down changes.
     fn decode_experts(&mut self, mixture: &Mixture, routing: Routing) {
-        let (scratch, normed) = (&self.workspace.experts, self.normed(mixture.residual, mixture.norm, 0));
+        let scratch = &self.workspace.experts;
+        // The router has left its normed rows in place.
+        let normed = self.normed_input(self.all, mixture.residual, mixture.norm, Product::default());
         for (set, hidden) in mixture.sets.iter().zip(scratch.decode_hidden) {
-            self.routed_product(
-                routing,
-                set,
-                set.gate_up,
-                Product { normed, gated: hidden, ..Product::default() },
-            );
+            self.routed_product(routing, set, set.gate_up, Product { gated: hidden, ..normed });
         }
         for (set, hidden) in mixture.sets.iter().zip(scratch.decode_hidden) {
             self.routed_product(
@@ -48,22 +45,17 @@ impl Launches<'_> {
 
     fn routed_product(&mut self, routing: Routing, set: &ExpertSet, matrix: Matrix, product: Product) {
         let (matrix, logits) = (&self.weights.matrices[matrix.0], self.workspace.experts.logits);
+        let product = Product { logits: logits.values, logits_pitch: logits.pitch as u32, ..product };
         for sweep in &matrix.sweeps {
-            let ((format, segment), gated) = (sweep.segments[0], sweep.ending.is_some());
-            let (stacked, side_by_side) = if gated { (set.choices.len(), 1) } else { (1, set.choices.len()) };
-            let ending = sweep.ending.unwrap_or(Ending::Accumulate);
-            let input = Input { rows: 1, norms: gated, routed: Some((routing, matrix.tiles)) };
-            let product = Product {
-                rows: self.all.count,
-                logits: logits.values,
-                logits_pitch: logits.pitch as u32,
-                first_choice: set.choices.start as u32,
-                first_expert: set.experts.start as u32,
-                expert_strips: segment.strips,
-                ..product
+            let ((format, segment), choices) = (sweep.segments[0], set.choices.clone());
+            let stacked = if sweep.ending.is_some() { choices.len() as u32 } else { 1 };
+            let (first_expert, expert_strips) = (set.experts.start, segment.strips as usize);
+            let form = Form {
+                chosen: Some(Chosen { routing, choices, first_expert, expert_strips }),
+                ..form(matrix, &sweep.segments, sweep.ending.unwrap_or(Ending::Accumulate))
             };
-            let segments = [(format, Segment { strips: stacked as u32 * segment.strips, ..segment })];
-            self.decode_product(matrix, &segments, side_by_side * matrix.tiles, ending, input, product);
+            let segments = [(format, Segment { strips: stacked * segment.strips, ..segment })];
+            self.decode_product(self.all, matrix, &segments, &form, product);
         }
     }
 
@@ -72,18 +64,14 @@ impl Launches<'_> {
             (&self.workspace.experts, self.all.rows, self.weights, self.target);
         // Each product of a set, with its kernel and the most rows that this takes in a group.
         let products = |set: &ExpertSet| {
-            [set.gate_up, set.down].map(|matrix| &weights.matrices[matrix.0]).into_iter().flat_map(|matrix| {
-                let kernel =
-                    |segments, ending| target.prefill_product(&formats(segments), matrix.tiles, ending);
-                let kernels: Vec<_> = matrix
-                    .sweeps
-                    .iter()
-                    .map(|sweep| {
-                        (matrix, sweep, kernel(&sweep.segments, sweep.ending.unwrap_or(Ending::Store)))
+            [set.gate_up, set.down].map(|matrix| &weights.matrices[matrix.0]).into_iter().flat_map(
+                move |matrix| {
+                    matrix.sweeps.iter().map(move |sweep| {
+                        let form = form(matrix, &sweep.segments, sweep.ending.unwrap_or(Ending::Store));
+                        (matrix, sweep, target.prefill_product(&form))
                     })
-                    .collect();
-                kernels
-            })
+                },
+            )
         };
         let group_rows = |index: usize| {
             mixture
@@ -133,14 +121,10 @@ impl Launches<'_> {
                     group_rows: dispatch.group_rows[index],
                     ..product
                 };
-                self.push_product(
-                    kernel,
-                    [target.processors, 1, 1],
-                    matrix,
-                    &sweep.segments,
-                    &prefill_shares(&sweep.segments),
-                    product,
-                );
+                // Each block takes every n-th job, as only the device knows how many there are.
+                let blocks = target.processors * if target.portable { 12 } else { 1 };
+                let shares = self.job_shares(&sweep.segments);
+                self.push_product(kernel, blocks, matrix, &sweep.segments, &shares, product);
             }
         }
         self.push(combine, [rows, 1, 1], dispatch);

@@ -10,7 +10,7 @@ use std::mem::offset_of;
 use products::{Extent, into};
 use tandem_step::Phase;
 
-use super::arguments::{self, Ending, Product, Segment};
+use super::arguments::{self, Ending, Product};
 use super::driver::Address;
 use super::ledger::Word;
 use super::step::Step;
@@ -210,9 +210,9 @@ impl<'a> Launches<'a> {
     fn embed(&mut self, table: Matrix, scale: f32, output: Buffer) {
         let (matrix, &Workspace { step, last_sampled, .. }) =
             (&self.weights.matrices[table.0], self.workspace);
-        let (format, Segment { tiles, sums, .. }) = matrix.sweeps[0].segments[0];
+        let (format, table) = matrix.sweeps[0].segments[0];
         let (ledger, output) = (self.ledger(matrix.entry), self.workspace.buffers[output.0].values);
-        let argument = arguments::Embed { step, last_sampled, tiles, sums, ledger, output, scale, unused: 0 };
+        let argument = arguments::Embed { step, last_sampled, table, ledger, output, scale, unused: 0 };
         self.push(tiling::embed(format, matrix.tiles), [self.all.rows, 1, 1], argument);
     }
 

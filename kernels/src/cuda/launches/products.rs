@@ -6,8 +6,8 @@ use tandem_step::Phase;
 use super::{Launches, decode_size};
 use crate::cuda::arguments::{Ending, Normalize, Normed, Product, Segment};
 use crate::cuda::driver::Address;
-use crate::cuda::packing::tile_bytes;
-use crate::cuda::tiling::{self, DECODE_SIZES, Input, Kernel, PREFILL_STRIPS, Seat};
+use crate::cuda::packing::{STRIP_ROWS, tile_bytes};
+use crate::cuda::tiling::{self, DECODE_SIZES, Form, Kernel, Seat};
 use crate::cuda::weights::DeviceMatrix;
 use crate::cuda::workspace::Rows;
 use crate::{Buffer, Matrix, Norm};
@@ -27,13 +27,16 @@ pub(super) fn into(buffer: Rows) -> Product {
     Product { buffer: buffer.values, buffer_pitch: buffer.pitch as u32, ..Product::default() }
 }
 
-pub(super) fn formats(segments: &[(Format, Segment)]) -> Vec<Format> {
-    segments.iter().map(|segment| segment.0).collect()
-}
-
-/// Each segment's groups of strips.
-pub(super) fn prefill_shares(segments: &[(Format, Segment)]) -> Vec<usize> {
-    segments.iter().map(|(_, segment)| (segment.strips as usize).div_ceil(PREFILL_STRIPS)).collect()
+/// For some of a sweep's segments.
+pub(super) fn form(matrix: &DeviceMatrix, segments: &[(Format, Segment)], ending: Ending) -> Form {
+    let rows = segments[0].1.strips as usize * STRIP_ROWS;
+    let gated_width = match ending {
+        Ending::Store | Ending::Accumulate => 0,
+        Ending::Swiglu => rows / 2,
+        Ending::Silu | Ending::Multiply => rows,
+    };
+    let formats = segments.iter().map(|segment| segment.0).collect();
+    Form { formats, tiles: matrix.tiles, ending, gated_width, chosen: None }
 }
 
 /// Hands out up to `blocks` blocks, each to the segment whose blocks have the most to do.
@@ -69,78 +72,106 @@ impl Launches<'_> {
         }
     }
 
+    /// A product with its input. Only the fast kernel for one row norms that itself.
+    pub(super) fn normed_input(
+        &self,
+        extent: Extent,
+        input: Buffer,
+        norm: Norm,
+        product: Product,
+    ) -> Product {
+        if extent.phase == Phase::Decode && extent.rows == 1 && !self.target.portable {
+            return Product { normed: self.normed(input, norm, extent.gather), ..product };
+        }
+        let operands = self.workspace.normed[input.0].expect("it is an operation's input");
+        Product { input: operands.of(extent.phase), ..product }
+    }
+
     pub(super) fn normed_product(
         &mut self,
         extent: Extent,
         input: Buffer,
         norm: Norm,
         matrix: Matrix,
-        mut product: Product,
+        product: Product,
     ) {
-        let normed = self.normed(input, norm, extent.gather);
-        if extent.phase == Phase::Decode && extent.rows == 1 {
-            product.normed = normed;
-        } else {
-            product.input =
-                self.workspace.normed[input.0].expect("it is an operation's input").of(extent.phase);
+        let product = self.normed_input(extent, input, norm, product);
+        if product.normed.values == 0 {
+            let normed = self.normed(input, norm, extent.gather);
             let argument = Normalize { normed, output: product.input, rows: extent.count };
-            self.push(
-                tiling::normalize(extent.phase, self.weights.matrices[matrix.0].tiles),
-                [extent.rows, 1, 1],
-                argument,
-            );
+            let kernel = tiling::normalize(extent.phase, self.weights.matrices[matrix.0].tiles);
+            self.push(kernel, [extent.rows, 1, 1], argument);
         }
         self.product(extent, matrix, Ending::Store, product);
     }
 
     /// A gated matrix has endings of its own.
     pub(super) fn product(&mut self, extent: Extent, matrix: Matrix, ending: Ending, product: Product) {
-        let (matrix, product) = (&self.weights.matrices[matrix.0], Product { rows: extent.count, ..product });
+        let matrix = &self.weights.matrices[matrix.0];
         for sweep in &matrix.sweeps {
             let ending = sweep.ending.unwrap_or(ending);
             if extent.phase == Phase::Decode {
-                let input = Input {
-                    rows: DECODE_SIZES[decode_size(extent.rows)],
-                    norms: product.normed.values != 0,
-                    routed: None,
-                };
-                self.decode_product(matrix, &sweep.segments, matrix.tiles, ending, input, product);
+                self.decode_product(
+                    extent,
+                    matrix,
+                    &sweep.segments,
+                    &form(matrix, &sweep.segments, ending),
+                    product,
+                );
                 continue;
             }
             // A few rows of floats would shrink the rings for all the others.
             for segments in sweep.segments.chunk_by(|a, b| (a.0 == Format::F16) == (b.0 == Format::F16)) {
-                let (kernel, most_rows) =
-                    self.target.prefill_product(&formats(segments), matrix.tiles, ending);
-                let shares = prefill_shares(segments);
+                let (kernel, most_rows) = self.target.prefill_product(&form(matrix, segments, ending));
+                let shares = self.job_shares(segments);
                 let (group_rows, blocks) =
                     self.target.prefill_groups(shares.iter().sum(), extent.rows, most_rows);
-                self.push_product(
-                    kernel,
-                    [blocks, 1, 1],
-                    matrix,
-                    segments,
-                    &shares,
-                    Product { group_rows: group_rows as u32, ..product },
-                );
+                let product = Product { rows: extent.count, group_rows: group_rows as u32, ..product };
+                self.push_product(kernel, blocks, matrix, segments, &shares, product);
             }
         }
     }
 
+    /// Each segment's groups of strips.
+    pub(super) fn job_shares(&self, segments: &[(Format, Segment)]) -> Vec<usize> {
+        segments
+            .iter()
+            .map(|(_, segment)| (segment.strips as usize).div_ceil(self.target.job_strips()))
+            .collect()
+    }
+
     pub(super) fn decode_product(
         &mut self,
+        extent: Extent,
         matrix: &DeviceMatrix,
         segments: &[(Format, Segment)],
-        tiles: usize,
-        ending: Ending,
-        input: Input,
+        form: &Form,
         product: Product,
     ) {
+        let (rows, product) =
+            (DECODE_SIZES[decode_size(extent.rows)], Product { rows: extent.count, ..product });
+        if self.target.portable {
+            let (kernel, group_rows) = self.target.portable_product(form, Phase::Decode, rows);
+            let (shares, product) =
+                (self.job_shares(segments), Product { group_rows: group_rows as u32, ..product });
+            let blocks = shares.iter().sum::<usize>() * rows.div_ceil(group_rows);
+            return self.push_product(kernel, blocks, matrix, segments, &shares, product);
+        }
         let (seat, processors) = (self.seat, self.target.processors);
-        let kernel = self.target.decode_product(&formats(segments), tiles, ending, input, seat);
-        let (shares, rows) =
-            (decode_shares(segments, processors), if input.routed.is_some() { self.all.rows } else { 1 });
-        let blocks = if seat == Seat::Wide { processors.max(segments.len()) } else { shares.iter().sum() };
-        self.push_product(kernel, [blocks, rows, 1], matrix, segments, &shares, product);
+        // The work of several rows with experts is known only on the device.
+        let shares = match form.chosen {
+            Some(_) if rows > 1 => vec![processors.max(rows)],
+            _ => decode_shares(segments, processors),
+        };
+        let working = shares.iter().sum();
+        if rows > 1
+            && let Some(kernel) = self.target.gang_product(form, rows)
+        {
+            return self.push_product(kernel, working, matrix, segments, &shares, product);
+        }
+        let kernel = self.target.decode_product(form, rows, product.normed.values != 0, seat);
+        let blocks = if seat == Seat::Wide { processors.max(working) } else { working };
+        self.push_product(kernel, blocks, matrix, segments, &shares, product);
         if seat == Seat::Wide && self.target.dependent_launch {
             self.seat = Seat::Narrow;
         }
@@ -149,7 +180,7 @@ impl Launches<'_> {
     pub(super) fn push_product(
         &mut self,
         kernel: Kernel,
-        grid: [usize; 3],
+        blocks: usize,
         matrix: &DeviceMatrix,
         segments: &[(Format, Segment)],
         shares: &[usize],
@@ -161,6 +192,6 @@ impl Launches<'_> {
             let first_share = shares[..index].iter().sum::<usize>() as u32;
             product.segments[index] = Segment { first_share, shares: shares[index] as u32, ..*segment };
         }
-        self.push(kernel, grid, product);
+        self.push(kernel, [blocks, 1, 1], product);
     }
 }

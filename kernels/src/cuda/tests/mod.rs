@@ -72,9 +72,7 @@ fn kernels(target: &Target, formats: &[Format]) -> Vec<Kernel> {
     ];
     kernels.extend(tiling::exchanges());
     kernels.extend(tiling::sampling());
-    if !target.portable {
-        kernels.extend(products::kernels(target, formats));
-    }
+    kernels.extend(products::kernels(target, formats));
     let [plain, fast @ ..] = tiling::delta(Delta { key_heads: 16, value_heads: 48, tiled: true });
     let mut fast = fast.to_vec();
     kernels.push(plain);

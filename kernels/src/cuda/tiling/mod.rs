@@ -38,13 +38,15 @@ pub(super) struct Kernel {
     constants: Vec<(&'static str, String)>,
     pub threads: usize,
     pub shared_bytes: usize,
+    /// The percentage of a processor's shared memory that is not to serve as a cache.
+    pub carveout: usize,
     /// It is compiled for [`Target::plain`].
     pub plain: bool,
 }
 
 impl Kernel {
     pub fn new(name: &'static str, threads: usize) -> Self {
-        Self { name, constants: Vec::new(), threads, shared_bytes: 0, plain: false }
+        Self { name, constants: Vec::new(), threads, shared_bytes: 0, carveout: 100, plain: false }
     }
 
     fn with(mut self, name: &'static str, value: impl ToString) -> Self {

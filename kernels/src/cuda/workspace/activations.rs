@@ -5,7 +5,7 @@ use tandem_step::{DECODE_ROWS, Limits, Phase};
 use crate::cuda::arguments::{Dispatch, Group, Operand, Placed};
 use crate::cuda::driver::{Address, Gpu};
 use crate::cuda::packing::TILE_COLUMNS;
-use crate::cuda::tiling::MAX_PREFILL_ROWS;
+use crate::cuda::tiling::{MAX_PREFILL_ROWS, MIN_PREFILL_ROWS};
 use crate::cuda::weights::Weights;
 use crate::{ExpertSet, Mixture, Op, Program, Result};
 
@@ -84,7 +84,7 @@ impl ExpertScratch {
         let hidden = most(&|mixture| program.buffers[mixture.residual.0]);
         // Each expert's entries are padded to 8, and the last group is read whole.
         let entries = choices + 8 * experts + MAX_PREFILL_ROWS;
-        let most_groups = choices / 64 + experts;
+        let most_groups = choices / MIN_PREFILL_ROWS + experts;
         let [first, second] = [0, 1].map(|index| {
             operand(
                 gpu,
