@@ -1,5 +1,6 @@
 //! Whole clusters of real `tandem` processes, on loopback.
 
+mod check;
 mod failover;
 mod process;
 mod refusals;

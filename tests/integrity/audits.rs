@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use tandem_kernels::{Audited, Backend, Device, History, Op, PageTables, Parts};
@@ -17,6 +17,7 @@ const LIMITS: Limits = Limits { rows: 64, pages: 32, slots: 1, snapshots: 0 };
 
 struct Stage {
     backend: Audited,
+    ops: usize,
     tables: PageTables,
     position: usize,
     rng: Rng,
@@ -29,8 +30,9 @@ impl Stage {
         let shard = Shard::whole(model.spec(), 0..model.spec().layers.len());
         let program =
             build_program(&mut backend, &shard, KvType::F16, &mut |piece: &Piece| Ok(model.piece(piece)?))?;
+        let ops = program.ops.len();
         backend.prepare(program, LIMITS)?;
-        Ok(Self { backend, tables: PageTables::new(LIMITS, VOCAB), position: 0, rng: Rng::with_seed(2) })
+        Ok(Self { backend, ops, tables: PageTables::new(LIMITS, VOCAB), position: 0, rng: Rng::with_seed(2) })
     }
 
     /// Returns the verdict.
@@ -53,6 +55,12 @@ impl Stage {
         self.backend.collect().unwrap().faults
     }
 
+    /// Those that such a step runs.
+    fn kernels(&self, phase: Phase, rows: usize) -> Vec<String> {
+        let count = |op| if op + 1 == self.ops && phase == Phase::Prefill { 1 } else { rows };
+        (0..self.ops).map(|op| self.backend.kernel(op, phase, count(op))).collect()
+    }
+
     /// The steps that it takes until one has faults, and those.
     fn until_caught(&mut self, phase: Phase, rows: usize) -> Option<(usize, Vec<Fault>)> {
         (1..=64).map(|steps| (steps, self.step(phase, rows))).find(|step| !step.1.is_empty())
@@ -65,37 +73,33 @@ pub fn every_kernel_that_is_wrong_by_5_percent_is_caught_in_64_steps(device: Dev
         for (phase, rows) in
             [(Phase::Prefill, 32), (Phase::Decode, 1), (Phase::Decode, 5), (Phase::Decode, 11)]
         {
-            let (plot, names) = (Plot::default(), Arc::new(Mutex::new(BTreeSet::new())));
-            let (mut stage, seen) = (Stage::load(device, &model, &plot).unwrap(), names.clone());
-            plot.set(move |scene| {
-                let count =
-                    |op| if op + 1 == scene.victim.ops.len() && phase == Phase::Prefill { 1 } else { rows };
-                let ops = 0..scene.victim.ops.len();
-                seen.lock().unwrap().extend(ops.map(|op| scene.victim.device.kernel(op, phase, count(op))));
-            });
-            assert_eq!(stage.step(phase, rows), []);
-            let names = std::mem::take(&mut *names.lock().unwrap());
-            for name in names.into_iter().filter(|name| tried.insert((phase == Phase::Decode, name.clone())))
-            {
-                // The first steps after a fault are audited, so the fault comes once those have passed.
+            let plot = Plot::default();
+            let mut stage = Stage::load(device, &model, &plot).unwrap();
+            loop {
+                // The first step after a fault is audited, so the next fault comes once that has passed.
                 plot.set(|_| ());
-                (0..2).for_each(|_| assert_eq!(stage.step(phase, rows), [], "before {name}"));
-                let wrong = name.clone();
-                plot.set(move |scene| {
-                    scene.victim.set_wrong(&scene.victim.users(&wrong, phase), phase, true)
-                });
-                let caught = stage.until_caught(phase, rows);
-                let (steps, faults) =
-                    caught.unwrap_or_else(|| panic!("{phase:?} of {rows} rows by {name} passed"));
-                let [Fault::Kernel { kernel, suspect_steps, error, .. }] = &faults[..] else {
-                    panic!("{name}: {faults:?}")
+                (0..2).for_each(|_| assert_eq!(stage.step(phase, rows), []));
+                let mut names = stage.kernels(phase, rows).into_iter().filter(|name| !name.contains("plain"));
+                let Some(name) = names.find(|name| tried.insert((phase == Phase::Decode, name.clone())))
+                else {
+                    break;
                 };
+                let mut once = Some(name.clone());
+                plot.set(move |scene| {
+                    if let Some(name) = once.take() {
+                        scene.victim.set_wrong(&scene.victim.users(&name, phase), phase, true);
+                    }
+                });
+                let (steps, faults) =
+                    stage.until_caught(phase, rows).unwrap_or_else(|| panic!("{name} passed"));
+                let [Fault::Kernel { kernel, suspect_steps, error, .. }] = &faults[..] else {
+                    panic!("{faults:?}")
+                };
+                println!("{phase:?} by {name} was off by {error} after {steps} steps");
                 assert_eq!(*kernel, name);
                 assert!(*suspect_steps as usize + 1 >= steps, "{faults:?} after {steps} steps");
-                println!("{phase:?} by {name} was off by {error} after {steps} steps");
                 slowest = slowest.max(steps);
             }
-            assert_eq!(stage.step(phase, rows), [], "the plain kernels are right");
         }
     }
     crate::note(format!("{device}: {} wrong kernels were each caught within {slowest} steps", tried.len()));
@@ -107,7 +111,9 @@ pub fn a_replacement_that_never_runs_is_not_listed(device: Device) {
     plot.set(|scene| {
         scene.victim.set_wrong(&scene.victim.find(|op| matches!(op, Op::Gate { .. })), Phase::Decode, true)
     });
-    (0..3).for_each(|_| assert!(matches!(stage.step(Phase::Decode, 1)[..], [Fault::Kernel { .. }])));
+    (0..3).for_each(|_| {
+        assert!(matches!(stage.until_caught(Phase::Decode, 1).unwrap().1[..], [Fault::Kernel { .. }]))
+    });
     let kernels = stage.backend.kernels();
     assert!(kernels.iter().any(|kernel| kernel.ends_with("(failed an audit)")), "{kernels:?}");
     assert!(!kernels.iter().any(|kernel| kernel.contains("plain")), "{kernels:?}");

@@ -10,7 +10,6 @@ use crate::cluster::{CULPRIT, Cluster, request, settings};
 use crate::models;
 use crate::saboteur::{Plot, Scene};
 
-const FLIPS: usize = 1000;
 /// Each fills a page, so that most flips in the cache strike a token.
 const PROMPT: usize = PAGE_TOKENS + 3;
 
@@ -22,13 +21,13 @@ fn flip(scene: &mut Scene, rng: &mut Rng) -> &'static str {
     let cache = rng.usize(..victim.find(|op| matches!(op, Op::Attend(_))).len());
     let state = rng.usize(..victim.find(|op| matches!(op, Op::Recur(_))).len());
     let page = pages[rng.usize(..sequence.start as usize / PAGE_TOKENS)];
-    let (kind, target) = match rng.u8(..10) {
-        0 => ("weights", Target::Matrix(rng.choice(&victim.matrices).unwrap()[0])),
-        1 => ("weights", Target::Vector(rng.choice(&victim.vectors).unwrap()[0])),
-        2 | 3 => ("cache", Target::Keys { cache, page }),
-        4 => ("cache", Target::Values { cache, page }),
-        5 | 6 => ("state", Target::State { state, slot }),
-        7 => ("state", Target::History { state, slot }),
+    let (kind, target) = match rng.u8(..20) {
+        0 | 1 => ("weights", Target::Matrix(rng.choice(&victim.matrices).unwrap()[0])),
+        2 => ("weights", Target::Vector(rng.choice(&victim.vectors).unwrap()[0])),
+        3..6 => ("cache", Target::Keys { cache, page }),
+        6..9 => ("cache", Target::Values { cache, page }),
+        9..13 => ("state", Target::State { state, slot }),
+        13..15 => ("state", Target::History { state, slot }),
         _ => {
             let value = &mut scene.input[rng.usize(..scene.input.len())];
             *value = f32::from_bits(value.to_bits() ^ 1 << rng.u32(..32));
@@ -39,7 +38,8 @@ fn flip(scene: &mut Scene, rng: &mut Rng) -> &'static str {
     kind
 }
 
-pub fn a_thousand_flipped_bits_release_no_wrong_token(device: Device) {
+/// Flips one bit for each seed from `FIRST` to `END`.
+pub fn release_no_wrong_token<const FIRST: usize, const END: usize>(device: Device) {
     let (model, plot) = (models::hybrid(true), Plot::default());
     let clean = Cluster::new(device, &model, Verify::Standard, None);
     let settings = tandem_coordinator::Settings { keep_failing_devices: true, ..settings(Verify::Standard) };
@@ -51,7 +51,7 @@ pub fn a_thousand_flipped_bits_release_no_wrong_token(device: Device) {
     let wanted: Vec<_> = (0..5).map(|round| clean.ask_together(requests(round))).collect();
 
     let (mut outcomes, mut counted) = (BTreeMap::<_, [usize; 2]>::new(), 0);
-    for round in 0..FLIPS {
+    for round in FIRST..END {
         let (mut rng, (sender, flipped)) = (Rng::with_seed(round as u64), std::sync::mpsc::channel());
         let mut steps = -rng.i32(0..3)..;
         plot.set(move |scene| {

@@ -13,41 +13,51 @@ use std::io::Write;
 use tandem_kernels::{Cuda, Device};
 
 macro_rules! cases {
-    ($($(#[$attribute:meta])* $file:ident::$case:ident,)*) => {
-        mod cpu {$(
-            #[test]
-            $(#[$attribute])*
-            fn $case() {
-                crate::$file::$case(crate::Device::Cpu { threads: 1 });
-            }
-        )*}
+    ($($(#[$attribute:meta])* $name:ident: $case:expr;)*) => {
+        mod cpu {
+            use super::*;
+            $(
+                #[test]
+                $(#[$attribute])*
+                fn $name() {
+                    $case(Device::Cpu { threads: 1 });
+                }
+            )*
+        }
 
-        mod cuda {$(
-            #[test]
-            $(#[$attribute])*
-            fn $case() {
-                crate::on_cuda(stringify!($case), crate::$file::$case);
-            }
-        )*}
+        mod cuda {
+            use super::*;
+            $(
+                #[test]
+                $(#[$attribute])*
+                fn $name() {
+                    on_cuda(stringify!($name), $case);
+                }
+            )*
+        }
     };
 }
 
 cases! {
-    reports::stray_writes_change_none_of_300_answers,
-    reports::delta_net_that_fails_at_depth_is_replaced,
-    reports::prefill_that_drops_fp8_scales_is_replaced,
-    reports::status_lists_the_kernels_that_ran,
-    reports::a_condemned_kernel_ends_the_answers_that_it_made,
-    reports::full_verification_releases_no_wrong_token,
-    reports::values_that_are_not_finite_name_their_layer,
-    flips::a_thousand_flipped_bits_release_no_wrong_token,
-    audits::every_kernel_that_is_wrong_by_5_percent_is_caught_in_64_steps,
-    audits::a_replacement_that_never_runs_is_not_listed,
-    audits::a_wrong_draw_is_caught,
-    audits::weights_that_change_as_they_load_are_refused,
-    clean::clean_answers_raise_no_alarm,
+    stray_writes: reports::stray_writes_change_none_of_300_answers;
+    wrong_at_depth: reports::delta_net_that_fails_at_depth_is_replaced;
+    dropped_scales: reports::prefill_that_drops_fp8_scales_is_replaced;
+    listed_kernels: reports::status_lists_the_kernels_that_ran;
+    stubborn_kernels: audits::a_replacement_that_never_runs_is_not_listed;
+    condemned_answers: reports::a_condemned_kernel_ends_the_answers_that_it_made;
+    ranks: reports::the_rank_at_fault_is_blamed;
+    full_verification: reports::full_verification_releases_no_wrong_token;
+    not_finite: reports::values_that_are_not_finite_name_their_layer;
+    flips_to_250: flips::release_no_wrong_token::<0, 250>;
+    flips_to_500: flips::release_no_wrong_token::<250, 500>;
+    flips_to_750: flips::release_no_wrong_token::<500, 750>;
+    flips_to_1000: flips::release_no_wrong_token::<750, 1000>;
+    five_percent: audits::every_kernel_that_is_wrong_by_5_percent_is_caught_in_64_steps;
+    wrong_draw: audits::a_wrong_draw_is_caught;
+    changing_weights: audits::weights_that_change_as_they_load_are_refused;
+    clean_answers: clean::clean_answers_raise_no_alarm;
     #[ignore = "it takes minutes"]
-    clean::a_hundred_thousand_clean_tokens_raise_no_alarm,
+    long_clean_run: clean::a_hundred_thousand_clean_tokens_raise_no_alarm;
 }
 
 fn on_cuda(name: &str, case: fn(Device)) {

@@ -1,11 +1,11 @@
 //! Failures that users have reported of other engines. Each is shown to do harm with the checks off.
 
-use tandem_coordinator::{Incident, RequestError};
+use tandem_coordinator::{Incident, RequestError, Settings, Split};
 use tandem_kernels::{Device, Op, Target};
 use tandem_model::{Format, Tensor};
 use tandem_step::{PREFILL_ALIGNMENT, Phase, Verify};
 
-use crate::cluster::{Answer, CULPRIT, Cluster, request};
+use crate::cluster::{Answer, CULPRIT, Cluster, request, settings};
 use crate::models;
 use crate::saboteur::{Plot, Scene, changed};
 
@@ -177,6 +177,30 @@ pub fn a_condemned_kernel_ends_the_answers_that_it_made(device: Device) {
     assert_blamed(&cluster, device, &cluster.incidents()[0], "kernel");
     assert_eq!(cluster.ask(request(2, 50, 70)).unwrap().len(), 70);
     assert_eq!(cluster.incidents().len(), 1);
+}
+
+pub fn the_rank_at_fault_is_blamed(device: Device) {
+    let (model, plot) = (models::fp8(), without_scales());
+    let ranks = |plot| {
+        Cluster::with(device, &model, Settings { split: Split::Tensor, ..settings(Verify::Standard) }, plot)
+    };
+    let (clean, cluster) = (ranks(None).ask(request(1, 77, 8)), ranks(Some(&plot)));
+    let first = cluster.ask(request(1, 77, 8));
+    assert!(drift(&first, &clean, 1) < 0.01);
+
+    let mut steps = 0..;
+    plot.set(move |scene| {
+        let page = scene.batch.sequences().next().unwrap().2[0];
+        if steps.next() == Some(3) {
+            scene.victim.flip(Target::Values { cache: 1, page }, 0);
+        }
+    });
+    assert_eq!(cluster.ask(request(1, 77, 8)), first);
+    let incidents = cluster.incidents();
+    let (last, earlier) = incidents.split_last().unwrap();
+    assert_blamed(&cluster, device, last, "cache");
+    assert!(!earlier.is_empty());
+    earlier.iter().for_each(|incident| assert_blamed(&cluster, device, incident, "kernel"));
 }
 
 pub fn full_verification_releases_no_wrong_token(device: Device) {

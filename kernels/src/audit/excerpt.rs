@@ -10,7 +10,9 @@ use crate::reference::plain;
 use crate::{Matrix, Parts, Vector};
 
 /// The rows kept of a tensor.
-const ROWS: usize = 32;
+const ROWS: usize = 64;
+/// Most gates are nearly shut, which makes their outputs too small to tell from rounding.
+const GATED_ROWS: usize = 192;
 /// Of an expert, one row in this many, because a model has thousands of them.
 const EXPERT_SHARE: usize = 128;
 /// A row's choices have their gates' outputs between them, but all add to the same rows of the residual.
@@ -91,7 +93,8 @@ impl KeptMatrix {
         let share = |expert: &Tensor, fewest| (expert.rows() / EXPERT_SHARE).clamp(fewest, ROWS);
         let excerpt = |tensor: &Tensor| match parts {
             _ if whole => Excerpt::whole(tensor),
-            Parts::Stacked(_) | Parts::Gated(_) => Excerpt::sample(tensor, ROWS, layer),
+            Parts::Stacked(_) => Excerpt::sample(tensor, ROWS, layer),
+            Parts::Gated(_) => Excerpt::sample(tensor, GATED_ROWS, layer),
             Parts::GatedExperts(_) => Excerpt::sample(tensor, share(tensor, FEWEST_GATES), layer),
             Parts::Experts(_) => Excerpt::sample(tensor, share(tensor, FEWEST_DOWNS), layer),
         };

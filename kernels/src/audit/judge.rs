@@ -82,7 +82,7 @@ impl Finding {
 
     /// Whether an error of 5% would have failed, even with rounding on its side.
     pub fn is_sharp(self) -> bool {
-        self.sight < 0.04
+        self.sight < 0.035
     }
 
     pub fn failed(self) -> bool {

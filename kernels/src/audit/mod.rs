@@ -88,14 +88,17 @@ impl Audited {
             return Ok(());
         }
         for phase in [Phase::Prefill, Phase::Decode] {
-            let condemned = |&op: &usize| {
-                let mut labels =
-                    (1..=DECODE_ROWS + 1).map(|rows| label(phase, &self.device.kernel(op, phase, rows)));
-                labels.any(|label| standings.get(&label).is_some_and(Standing::condemned))
-            };
-            let ops: Vec<usize> = (0..ops).filter(condemned).collect();
-            if !ops.is_empty() {
-                self.device.use_plain(&ops, phase)?;
+            let mut fast: Vec<usize> = (0..ops).collect();
+            // Replacing one operation's kernel may give its neighbour another, which may be condemned too.
+            loop {
+                let condemned = |op: &mut usize| {
+                    let mut names = (1..=DECODE_ROWS + 1).map(|rows| self.device.kernel(*op, phase, rows));
+                    names.any(|name| standings.get(&label(phase, &name)).is_some_and(Standing::condemned))
+                };
+                match &fast.extract_if(.., condemned).collect::<Vec<_>>()[..] {
+                    [] => break,
+                    ops => self.device.use_plain(ops, phase)?,
+                }
             }
         }
         self.schedule.forget_uses();

@@ -1,5 +1,6 @@
 //! From a step's recordings to the kernels that they condemn.
 
+use fastrand::Rng;
 use rayon::prelude::*;
 use tandem_step::{Fault, LAST_SAMPLED, Phase, Sequence, Verify};
 
@@ -47,7 +48,7 @@ impl Audited {
             offset,
             token,
             sampled: draw.and_then(|draw| output.sampled.get(draw)),
-            few: (self.verify == Verify::Standard).then(|| fastrand::usize(..)),
+            few: (self.verify == Verify::Standard).then(|| Rng::with_seed(self.steps).usize(..)),
         }
     }
 
