@@ -101,11 +101,9 @@ impl Message {
     }
 }
 
-impl ToolCall {
-    /// The arguments as an object, if they are one. No text at all is no arguments.
-    pub(crate) fn object(&self) -> Option<Map<String, Value>> {
-        serde_json::from_str(if self.arguments.trim().is_empty() { "{}" } else { &self.arguments }).ok()
-    }
+/// A call's arguments as an object, if they are one. No text at all is no arguments.
+pub fn object(arguments: &str) -> Option<Value> {
+    serde_json::from_str(if arguments.trim().is_empty() { "{}" } else { arguments }).ok().map(Value::Object)
 }
 
 impl Reasoning {

@@ -13,8 +13,8 @@ pub struct Reader {
     /// White space that is shown only if more reasoning follows. There is none to hold before the first word.
     gap: Option<String>,
     answer: Detokenizer,
-    /// White space between reasoning and the answer is part of neither.
-    skip_space: bool,
+    /// Newlines between reasoning and the answer are part of neither.
+    skip_newlines: bool,
     parser: Option<Parser>,
     /// A control token that starts a call is spelled, for the parser or because a grammar counts it as text.
     spell_markers: bool,
@@ -37,7 +37,7 @@ impl Reader {
             reasoning: Detokenizer::new(Vec::new(), false),
             gap: None,
             answer: Detokenizer::new(stops, !continues && text.adds_leading_space()),
-            skip_space: thought.is_some(),
+            skip_newlines: thought.is_some(),
             spell_markers: parser.is_some() || has_grammar,
             parser,
             reasoning_tokens: 0,
@@ -58,11 +58,9 @@ impl Reader {
         Piece::Reasoning(self.release_reasoning(last)).add_to(&mut pieces);
 
         let (text, stop_string) = self.answer.release(last);
-        let text = if self.skip_space { text.trim_start() } else { &text };
-        self.skip_space &= text.is_empty();
         match &mut self.parser {
-            Some(parser) => parser.read(text, last || stop_string.is_some(), &mut pieces),
-            None => Piece::Text(text.into()).add_to(&mut pieces),
+            Some(parser) => parser.read(&text, last || stop_string.is_some(), &mut pieces),
+            None => Piece::Text(text).add_to(&mut pieces),
         }
 
         let finish = match (&self.parser, stop_string) {
@@ -83,8 +81,12 @@ impl Reader {
                 self.reasoning_tokens += 1;
                 self.reasoning.push(bytes);
             }
-            _ if self.spell_markers => self.answer.push(self.text.marked_bytes(token)),
-            _ => self.answer.push(bytes),
+            Some(Part::Answer) | None => {
+                let bytes = if self.spell_markers { self.text.marked_bytes(token) } else { bytes };
+                let skipped = bytes.iter().take_while(|&&byte| self.skip_newlines && byte == b'\n').count();
+                self.skip_newlines &= skipped == bytes.len();
+                self.answer.push(&bytes[skipped..]);
+            }
         }
     }
 

@@ -147,7 +147,7 @@ impl Parser {
         self.held.push(letter);
         let progress = match &mut self.state {
             State::Text => return self.text(pieces),
-            State::Between => return self.between(letter, pieces),
+            State::Between => return self.between(pieces),
             State::Json(call) => call.push(letter),
             State::Xml(call) => call.push(letter, &self.tools),
             State::Done => return,
@@ -179,55 +179,52 @@ impl Parser {
         }
     }
 
-    /// Shows all but the white space and the part of a marker that the text ends with.
+    /// Shows all but the white space and the part of a tag that the text ends with.
     fn text(&mut self, pieces: &mut Vec<Piece>) {
-        let may_mark = |tail: &str| self.format.markers.iter().any(|marker| marker.starts_with(tail));
         let mut starts = self.held[self.tag_at..].char_indices().map(|(at, _)| self.tag_at + at);
-        let tag_at = starts.find(|&at| may_mark(&self.held[at..])).unwrap_or(self.held.len());
+        let tag_at = starts.find(|&at| self.may_be_tag(&self.held[at..])).unwrap_or(self.held.len());
         let words = self.held[self.tag_at..tag_at].trim_end().len();
         let shown = if words == 0 { 0 } else { self.tag_at + words };
         self.show(shown, pieces);
         self.tag_at = tag_at - shown;
-        self.open_at_marker();
+        self.follow_tag();
     }
 
-    fn open_at_marker(&mut self) {
+    /// Acts on the tag that is held, if it is whole.
+    fn follow_tag(&mut self) {
         match &self.held[self.tag_at..] {
-            FUNCTION if self.format.body == Body::Xml => self.start(State::Xml(XmlCall::default())),
-            tag if self.format.markers.contains(&tag) => {
-                (self.state, self.tag_at) = (State::Between, self.held.len())
-            }
+            TAG_END if self.has_called() => self.close(),
+            FUNCTION if self.format.body == Body::Xml => self.open(State::Xml(XmlCall::default())),
+            tag if self.format.markers.contains(&tag) => self.open(State::Between),
             _ => (),
         }
     }
 
-    fn between(&mut self, letter: char, pieces: &mut Vec<Piece>) {
-        let tag = &self.held[self.tag_at..];
-        let alone = tag.len() == letter.len_utf8();
-        let punctuation = if self.after_call {
-            "[],;}"
-        } else if self.format.open.is_empty() {
-            ""
-        } else {
-            "["
-        };
-        if alone && (letter.is_whitespace() || punctuation.contains(letter)) {
-            self.tag_at = self.held.len();
-        } else if alone && letter == '{' && self.format.body != Body::Xml {
-            self.start(State::Json(JsonCall::default()));
-        } else if tag == TAG_END && self.after_call {
-            self.held.clear();
-            (self.state, self.tag_at, self.after_call) = (State::Text, 0, false);
-        } else if self.format.tags().any(|marker| marker.starts_with(tag)) {
-            self.open_at_marker();
-        } else {
-            self.give_up(pieces);
+    fn between(&mut self, pieces: &mut Vec<Piece>) {
+        let in_list = !self.format.open.is_empty();
+        match &self.held[self.tag_at..] {
+            "{" if self.format.body != Body::Xml => self.open(State::Json(JsonCall::default())),
+            "]" if self.after_call => self.close(),
+            "," | ";" | "}" if self.after_call => self.tag_at += 1,
+            "[" if in_list && !self.after_call => self.tag_at += 1,
+            tag if tag.trim().is_empty() => self.tag_at = self.held.len(),
+            tag if self.may_be_tag(tag) => self.follow_tag(),
+            _ => self.give_up(pieces),
         }
     }
 
-    fn start(&mut self, call: State) {
+    fn may_be_tag(&self, start: &str) -> bool {
+        self.format.tags().any(|tag| tag.starts_with(start))
+    }
+
+    fn open(&mut self, state: State) {
         self.drop_punctuation();
-        self.state = call;
+        (self.state, self.tag_at) = (state, self.held.len());
+    }
+
+    fn close(&mut self) {
+        self.held.clear();
+        (self.state, self.tag_at, self.after_call) = (State::Text, 0, false);
     }
 
     fn drop_punctuation(&mut self) {

@@ -9,11 +9,8 @@ use serde_json::Value;
 
 use super::lark::lark;
 use crate::calls::Format;
-use crate::error::ensure;
 use crate::{Chat, Error, Text};
 
-/// Of all the schemas that one answer is held to.
-const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 /// llguidance follows a chain of `$ref`s by recursion. This is address space, of which only what is used counts.
 const STACK_BYTES: usize = 1 << 30;
 
@@ -66,22 +63,14 @@ impl Grammar {
         calls: Option<(&Chat, &Format)>,
     ) -> Result<Option<Self>, Error> {
         let Some(source) = lark(schema, calls)? else { return Ok(None) };
-        let blame = |problem: String| {
-            // If both were given, the schema alone shows which of them is at fault.
-            let alone = schema.filter(|_| calls.is_some()).and_then(|_| Self::new(text, schema, None).err());
-            alone.unwrap_or_else(|| {
-                Error::invalid(if calls.is_some() { "tools" } else { "response_format" }, problem)
-            })
+        let cause = match text.compiler().and_then(|compiler| compiler.compile(source)) {
+            Ok(grammar) => return Ok(Some(grammar)),
+            Err(cause) => cause,
         };
-        let too_large =
-            format_args!("the schemas that are enforced may take {} KiB in all", MAX_GRAMMAR_BYTES >> 10);
-        ensure(
-            source.len() <= MAX_GRAMMAR_BYTES,
-            if calls.is_some() { "tools" } else { "response_format" },
-            too_large,
-        )?;
-        let grammar = text.compiler().and_then(|compiler| compiler.compile(source));
-        grammar.map(Some).map_err(|cause| blame(format!("a schema cannot be enforced: {cause}")))
+        // If both were given, the schema alone shows which of them is at fault.
+        let parameter =
+            if calls.is_some() { Self::new(text, schema, None).map(|_| "tools")? } else { "response_format" };
+        Err(Error::invalid(parameter, format!("a schema cannot be enforced: {cause}")))
     }
 
     pub fn push(&mut self, token: u32) -> Result<(), String> {

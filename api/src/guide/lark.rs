@@ -6,6 +6,8 @@ use crate::calls::{Body, FUNCTION, FUNCTION_END, Format, PARAMETER, PARAMETER_EN
 use crate::error::ensure;
 use crate::{Chat, Error, Tool, ToolChoice};
 
+/// Of the response's schema, and of all the tools' together.
+const MAX_BYTES: usize = 256 << 10;
 const TERMINALS: &str = r"
 SPACE: /[ \n]{1,2}/
 TEXT: /(?s:.*)/
@@ -17,6 +19,7 @@ const STRING_KEYWORDS: [&str; 4] = ["pattern", "format", "minLength", "maxLength
 pub fn lark(schema: Option<&Value>, calls: Option<(&Chat, &Format)>) -> Result<Option<String>, Error> {
     ensure(schema.is_none_or(Value::is_object), "response_format", "the schema must be an object")?;
     let json = schema.and_then(Value::as_object).map(|schema| json(schema.clone(), true));
+    check_size(json.as_deref().unwrap_or_default(), "response_format")?;
     let Some((chat, format)) = calls else {
         return Ok(json.map(|json| format!("start: SPACE? {json}{TERMINALS}")));
     };
@@ -30,8 +33,12 @@ pub fn lark(schema: Option<&Value>, calls: Option<(&Chat, &Format)>) -> Result<O
     };
 
     let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
-    let tools = chat.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name));
-    let call = tools.map(|tool| call(tool, &format.body)).collect::<Result<Vec<_>, _>>()?.join("\n | ");
+    let mut call = String::new();
+    for tool in chat.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
+        call += if call.is_empty() { "" } else { "\n | " };
+        call += &self::call(tool, &format.body)?;
+        check_size(&call, "tools")?;
+    }
     let between = format.between.filter(|_| !chat.single_call && named.is_none());
     let more = between.map(|between| format!("({} call)*", literal(between))).unwrap_or_default();
     let (opening, close, end) = (literal(opening), literal(format.close), literal(PARAMETER_END));
@@ -53,6 +60,14 @@ fn text_or_calls(format: &Format) -> String {
         Body::Json(_) => "TEXT".into(),
     };
     format!("FREE | head calls\nhead[lazy]: FREE ({markers})\nFREE: {free}")
+}
+
+fn check_size(rule: &str, parameter: &str) -> Result<(), Error> {
+    ensure(
+        rule.len() <= MAX_BYTES,
+        parameter,
+        format_args!("at most {} KiB of schemas can be enforced", MAX_BYTES >> 10),
+    )
 }
 
 fn literal(text: &str) -> String {
@@ -88,6 +103,8 @@ fn xml_call(tool: &Tool, root: &Map<String, Value>) -> Result<String, Error> {
             if required.is_some_and(|names| names.iter().any(|each| each == name)) { "" } else { "?" };
         let (head, value) = (literal(&format!("{PARAMETER}{name}>\n")), xml_value(tool, root, schema)?);
         rule += &format!(r#" ({head} {value} "\n"){optional}"#);
+        // Each parameter repeats the definitions, so a small schema can make a large rule.
+        check_size(&rule, "tools")?;
     }
     Ok(format!("{rule} {}", literal(FUNCTION_END)))
 }

@@ -7,6 +7,7 @@ use super::template::Template;
 use super::tojson::dumps;
 use super::vocabulary::{Trust, Vocabulary};
 use crate::calls::{Body, Format};
+use crate::chat::object;
 use crate::error::ensure;
 use crate::thought::{CLOSE, OPEN, Stage, Thought};
 use crate::{Chat, Error, Message, Role, Tool, ToolCall};
@@ -138,7 +139,7 @@ impl Writer<'_> {
     }
 
     fn call(&self, call: &ToolCall) -> Value {
-        let arguments = call.object().map_or_else(|| call.arguments.as_str().into(), Value::Object);
+        let arguments = object(&call.arguments).unwrap_or_else(|| call.arguments.as_str().into());
         json!({"id": self.id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
     }
 
@@ -181,9 +182,9 @@ fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-fn without_nulls(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|members| members.retain(|_, value| !value.is_null()));
-    object
+fn without_nulls(mut value: Value) -> Value {
+    value.as_object_mut().into_iter().for_each(|members| members.retain(|_, value| !value.is_null()));
+    value
 }
 
 /// Calls as the model writes them.

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::template::Template;
 use super::vocabulary::Vocabulary;
 use crate::calls::{FORMATS, Format, HERMES, Parser};
+use crate::chat::object;
 use crate::thought::{CLOSE, OPEN};
 use crate::{Tool, join};
 
@@ -86,7 +87,5 @@ fn reads(format: &'static Format, turn: &str) -> bool {
     let mut pieces = Vec::new();
     Parser::new(format, &[tool], true).read(turn, true, &mut pieces);
     let call = join(pieces).calls.pop();
-    call.is_some_and(|call| {
-        call.name == TOOL && call.object().is_some_and(|arguments| arguments.get("key") == Some(&json!(1)))
-    })
+    call.is_some_and(|call| call.name == TOOL && object(&call.arguments) == Some(json!({"key": 1})))
 }

@@ -70,7 +70,7 @@ async fn calls_between_tags() {
     }
     for words in [
         "a < b <tool> <tool_call \n",
-        "Write <tool_call> first.",
+        "Write <tool_call> first, and </tool_call> last.",
         r#"<tool_call>{"title": "f"}</tool_call>"#,
         r#"<tool_call> {"name": "f"#,
         r#"{"name": "f", "arguments": {}}"#,
@@ -88,6 +88,8 @@ async fn calls_in_a_list_after_a_control_token() {
         let text = families::text(family);
         check(&text, &format!("So: {marker}{list}"), r#"So:|f{"a": "]"}|g{}"#).await;
         check(&text, &format!("{marker} {list}\nMore."), "\nMore.|f{\"a\": \"]\"}|g{}").await;
+        check(&text, &format!("{marker}{list}{marker}{list}[1]"), r#"[1]|f{"a": "]"}|g{}|f{"a": "]"}|g{}"#)
+            .await;
         check(&text, list, list).await;
     }
 }
@@ -221,4 +223,26 @@ async fn control_tokens_and_tags_from_users_and_tools_stay_text_and_make_no_boun
     assert_eq!(decode(&text, &asked.prompt).matches(typed).count(), 5);
     let roles = asked.boundaries.iter().map(|&at| decode(&text, &asked.prompt[at..])[12..16].to_owned());
     assert_eq!(Vec::from_iter(roles), ["user", "assi", "tool", "tool", "assi"]);
+}
+
+#[tokio::test]
+async fn any_jumble_of_tags_reads_alike_however_it_is_cut() {
+    let words = "<tool_call>|</tool_call>|[TOOL_CALLS]|<function=f>|</function>|<parameter=text>|</parameter>|\
+        {\"name\": \"f\", \"arguments\": {|{|}|}}|[|]|,|<|\"|\\| |\n|\u{3000}|é";
+    let (words, mut random) = (Vec::from_iter(words.split('|')), fastrand::Rng::with_seed(1));
+    for text in families::ALL.map(families::text) {
+        for _ in 0..60 {
+            let answer = String::from_iter((0..16).map(|_| *random.choice(&words).unwrap()));
+            let (message, _) = whole(exchange(&text, request(chat()), &said(&text, &answer), Stop).await.1);
+            assert!(
+                !message.calls.is_empty() || message.content == answer.trim_start_matches('\n'),
+                "{answer:?}"
+            );
+            let tokens = bytewise(answer.as_bytes());
+            assert_eq!(
+                summary(&whole(exchange(&text, request(chat()), &tokens, Length).await.1).0),
+                summary(&message)
+            );
+        }
+    }
 }

@@ -21,13 +21,13 @@ fn asking(reasoning: Reasoning) -> Request {
 async fn reasoning_is_told_from_the_answer() {
     let (own, open) = (families::text(HERMES), always_open());
     for (text, answer, reasoning, content) in [
-        (&own, "<think>\né\n\n b\n</think>\n\n c \n", Some("é\n\n b"), "c \n"),
+        (&own, "<think>\né\n\n b\n</think>\n\n c \n", Some("é\n\n b"), " c \n"),
         (&own, "\n<think>\n\n</think>\n\nc", None, "c"),
         (&own, "c <think>d</think>", None, "c <think>d</think>"),
         (&own, "<think>a END", Some("a END"), ""),
         (&open, "a END <think></think>c</think> END d", Some("a END <think>"), "c</think> "),
     ] {
-        let request = Request { stop: vec!["END".into()], ..asking(Reasoning::default()) };
+        let request = Request { stop: vec!["END".into(), "\n\n".into()], ..asking(Reasoning::default()) };
         let (asked, updates) = exchange(text, request, &said(text, answer), Stop).await;
         let (message, _) = whole(updates);
         assert_eq!((message.reasoning.as_deref(), &*message.content), (reasoning, content));

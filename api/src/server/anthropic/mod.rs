@@ -13,9 +13,10 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::{Failure, Protocol, Server, Updates, event_stream};
+use crate::chat::object;
 use crate::error::aside;
 use crate::generate::Prepared;
-use crate::{End, Error, Finish, Piece, ToolCall, Update, Usage};
+use crate::{End, Error, Finish, Piece, Update, Usage};
 
 pub const MESSAGES: &str = "/v1/messages";
 /// OpenAI's names of parameters, and Anthropic's.
@@ -176,8 +177,7 @@ fn block(piece: Piece) -> Value {
 
 /// An input must be an object, so arguments that are not one are wrapped in one that no tool will take.
 fn input(arguments: String) -> Value {
-    let call = ToolCall { id: String::new(), name: String::new(), arguments };
-    call.object().map_or_else(|| json!({"INVALID_JSON": call.arguments}), Value::Object)
+    object(&arguments).unwrap_or_else(|| json!({"INVALID_JSON": arguments}))
 }
 
 /// The `stop_reason` and the `stop_sequence`.

@@ -40,30 +40,28 @@ function layers({ stages }) {
   return [...columns.values()];
 }
 
+/** A worker in the server's own process has none. */
 function link(links, worker) {
   const found = links.find((link) => link.worker === worker);
-  if (!found) return "in the server's process";
+  if (!found) return "";
   const latency = found.latency < 1e-3 ? `${count(found.latency * 1e6)} µs` : `${(found.latency * 1e3).toFixed(1)} ms`;
   return `link ${latency}, ${((found.bandwidth * 8) / 1e9).toPrecision(2)} Gbit/s`;
 }
 
 function worker(stage, index, links) {
-  const parts = [
-    ["weights", stage.held_weight_bytes],
-    ["KV", stage.kv_bytes],
-    ["other", stage.state_bytes + stage.scratch_bytes],
-  ];
-  const segments = parts.map(([, size]) => grown(element("span"), size));
-  const free = grown(element("i"), Math.max(stage.offered_bytes - stage.planned_bytes, 0));
-  const memory = parts.map(([name, size]) => `${name} ${bytes(size)}`).join(", ");
+  const { held_weight_bytes: weights, kv_bytes: kv, planned_bytes: all, offered_bytes: room } = stage;
+  const segments = [weights, kv, all - weights - kv].map((size) => grown(element("span"), size));
+  const free = grown(element("i"), Math.max(room - all, 0));
+  const memory = `${bytes(all)} of ${bytes(room)}: weights ${bytes(weights)}, KV ${bytes(kv)}`;
   const share = stage.ranks > 1 ? `, ${count(100 * stage.share)}% of each` : "";
   const loaded = stage.loaded_bytes / stage.weight_bytes;
   return element(
     `div.card.color${index % COLORS}`,
     element("div.title", element("b", stage.worker), `layers ${range(stage.layers)}${share}`),
-    element("p", `${stage.device} · ${link(links, stage.worker)}`),
+    element("p", stage.device),
+    element("p", link(links, stage.worker)),
     element("div.memory", segments, free),
-    element("p", loaded < 1 ? `loading: ${count(100 * loaded)}%` : `${memory}; of ${bytes(stage.offered_bytes)}`),
+    element("p", loaded < 1 ? `loading: ${count(100 * loaded)}%` : memory),
   );
 }
 
