@@ -26,8 +26,12 @@ pub fn run(args: Args) -> Result<()> {
     // The address may be a bare HOST:PORT, or the base URL that an OpenAI client is given.
     let scheme = if args.url.contains("://") { "" } else { "http://" };
     let url = format!("{scheme}{}/status", args.url.trim_end_matches('/').trim_end_matches("/v1"));
-    let mut request =
-        ureq::get(&url).config().proxy(None).timeout_global(Some(Duration::from_secs(10))).build();
+    let mut request = ureq::get(&url)
+        .config()
+        .proxy(None)
+        .tls_config(tandem_hub::tls())
+        .timeout_global(Some(Duration::from_secs(10)))
+        .build();
     if let Some(key) = &args.api_key {
         request = request.header("Authorization", format!("Bearer {key}"));
     }

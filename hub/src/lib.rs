@@ -15,6 +15,7 @@ pub use error::Error;
 use name::Name;
 pub use name::display_name;
 use remote::Remote;
+pub use remote::tls;
 
 /// The GGUF file or the folder that `model` names: a path, `owner/repo` or `owner/repo:Q4_K_M`.
 ///

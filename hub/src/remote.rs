@@ -131,13 +131,18 @@ impl<'a> Remote<'a> {
     }
 }
 
+/// TLS that trusts what the system does.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-fn agent() -> Agent {
-    let tls = TlsConfig::builder()
+pub fn tls() -> TlsConfig {
+    TlsConfig::builder()
         .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
-        .root_certs(RootCerts::PlatformVerifier);
+        .root_certs(RootCerts::PlatformVerifier)
+        .build()
+}
+
+fn agent() -> Agent {
     Agent::config_builder()
-        .tls_config(tls.build())
+        .tls_config(tls())
         .user_agent(concat!("tandem/", env!("CARGO_PKG_VERSION")))
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(CONNECT_TIMEOUT))

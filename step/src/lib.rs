@@ -51,6 +51,7 @@ pub enum KvType {
 
 /// How much a worker checks its own work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Verify {
     Off,
     /// Checksums at every read, a self-test, and sampled audits.

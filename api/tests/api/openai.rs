@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tandem_api::Settings;
 use tandem_coordinator::{Finish, Request, RequestError};
-use tandem_step::{Sampling, Verify};
+use tandem_step::Sampling;
 
 use crate::fixtures::families::{self, HERMES, said};
 use crate::fixtures::{byte_level, decode, encode, folder, gguf, id};
@@ -274,7 +274,7 @@ async fn each_prompt_gets_n_choices_with_seeds_of_their_own_and_one_verdict() {
         assert_eq!(texts.concat(), r#"0"a"1"b"2"c"3"d""#);
         let last = chunks.last().unwrap();
         assert_eq!([&last["usage"]["prompt_tokens"], &last["usage"]["completion_tokens"]], [3, 4]);
-        assert_eq!(last["integrity"], json!({"verify": Verify::Standard, "repairs": [incident(1)]}));
+        assert_eq!(last["integrity"], json!({"verify": "standard", "repairs": [incident(1)]}));
     }
 }
 

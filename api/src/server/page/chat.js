@@ -50,7 +50,7 @@ function following(change) {
 function summary({ usage, integrity }, finish, seconds) {
   const tokens = usage.completion_tokens;
   const repairs = integrity.repairs.length;
-  const level = integrity.verify.toLowerCase();
+  const level = integrity.verify;
   return [
     tokens > 1 ? `${tokens} tokens, ${((tokens - 1) / seconds).toFixed(1)} a second` : "1 token",
     level === "off" ? "not verified" : `verified (${level})`,

@@ -81,7 +81,7 @@ function incidents({ incidents, verify }) {
     const place = [worker, layer !== null && `layer ${layer}`, time(when)].filter(Boolean).join(" · ");
     return element("div.card.incident", element("div.title", element("b", kind), place), element("p", `${cause}; ${repair}`));
   };
-  return incidents.length ? incidents.map(card).reverse() : [element("p", `None. Verification is ${verify.toLowerCase()}.`)];
+  return incidents.length ? incidents.map(card).reverse() : [element("p", `None. Verification is ${verify}.`)];
 }
 
 function showState(state, detail) {
