@@ -70,7 +70,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
     if rank == 0 {
-        println!("hops went over QUIC, and exchanges through {}", group.media()[0]);
+        println!("through {}", group.media()[0]);
     }
     Ok(())
 }

@@ -88,9 +88,9 @@ mod tests {
     #[tokio::test]
     async fn only_a_member_can_be_measured() {
         let token = Token::generate().unwrap();
-        let ((node, _), (_, address)) = (on_loopback(&token), on_loopback(&token));
+        let ((node, _), (_, address)) = (on_loopback(&token, false), on_loopback(&token, false));
         let speed = node.measure(address).await.unwrap();
         assert!(!speed.latency.is_zero() && speed.bandwidth.is_normal(), "{speed:?}");
-        assert!(on_loopback(&Token::generate().unwrap()).0.measure(address).await.is_err());
+        assert!(on_loopback(&Token::generate().unwrap(), false).0.measure(address).await.is_err());
     }
 }

@@ -9,7 +9,27 @@ mod group;
 mod identity;
 mod link;
 mod node;
+mod pipe;
 mod quic;
+mod ring;
+#[cfg(target_os = "linux")]
+mod sharing;
+
+/// Elsewhere, processes on one host talk over QUIC.
+#[cfg(not(target_os = "linux"))]
+mod sharing {
+    use std::io::{ErrorKind::Unsupported, Result};
+
+    use crate::ring::{Offer, Ring};
+
+    pub fn offer() -> Result<(Offer, fn() -> Result<Ring>)> {
+        Err(Unsupported.into())
+    }
+
+    pub fn accept(_: Offer) -> Result<Ring> {
+        Err(Unsupported.into())
+    }
+}
 
 pub use control::{DialError, HEARTBEAT, SILENCE, Traffic, control_server, dial};
 pub use discovery::{Responder, advertise, discover, facing};

@@ -1,16 +1,19 @@
-//! One-way links between stages. A frame goes through a channel within a process, and over one QUIC stream
-//! between processes; sender and receiver cannot tell which.
+//! One-way links between stages. A frame goes through a channel within a process, through shared memory within a
+//! host, and over one QUIC stream between hosts; sender and receiver cannot tell which.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::node::Purpose;
+use crate::pipe::Pipe;
 use crate::quic::{NETWORK, Wire};
+use crate::ring::Ring;
 use crate::{Frame, LinkError, Node, frame};
 
 /// Where frames for one stage of one plan go. The coordinator is the stage after the last.
@@ -32,15 +35,35 @@ impl Mailboxes {
         self.0.lock().unwrap().get(&mailbox).is_some_and(|sender| sender.send(delivery).is_ok())
     }
 
-    pub async fn receive(&self, mailbox: Mailbox, mut wire: Wire) {
-        loop {
-            let delivery = frame::read::<Letter, f32>(&mut wire.receive).await;
-            let delivery = delivery.map(|((to, frame), rows)| (to, Frame { rows, ..frame }));
-            let failed = delivery.is_err();
-            if !self.deliver(mailbox, delivery) || failed {
-                return;
+    pub async fn receive(&self, mailbox: Mailbox, ring: Option<Ring>, wire: Wire) -> Result<(), LinkError> {
+        let mut stream: Box<dyn AsyncRead + Send + Unpin> = match ring {
+            Some(ring) => Box::new(Pipe::new(ring).map_err(LinkError::broken)?),
+            None => Box::new(wire.receive),
+        };
+        let read = async {
+            loop {
+                let ((to, frame), rows) = frame::read::<Letter, f32>(&mut stream).await?;
+                if !self.deliver(mailbox, Ok((to, Frame { rows, ..frame }))) {
+                    return Ok(());
+                }
             }
+        };
+        if let Err(error) = while_alive(&wire.connection, read).await {
+            self.deliver(mailbox, Err(error));
         }
+        Ok(())
+    }
+}
+
+/// Beside a ring, the connection is still what shows that the other process has frozen.
+async fn while_alive(
+    connection: &quinn::Connection,
+    work: impl Future<Output = Result<(), LinkError>>,
+) -> Result<(), LinkError> {
+    tokio::select! {
+        biased;
+        done = work => done,
+        error = connection.closed() => Err(LinkError::broken(error)),
     }
 }
 
@@ -66,7 +89,7 @@ impl Node {
         let (sender, letters) = mpsc::unbounded_channel();
         let (node, address) = (self.clone(), self.elsewhere(address));
         let route =
-            if address.is_some() { Route::Quic(sender) } else { Route::Local(self.mailboxes.clone()) };
+            if address.is_some() { Route::Away(sender) } else { Route::Local(self.mailboxes.clone()) };
         let carry = async move {
             // Unlike a lone task, a set of them ends when it is dropped.
             let mut task = JoinSet::new();
@@ -88,22 +111,24 @@ impl Node {
         mailbox: Mailbox,
         mut letters: mpsc::UnboundedReceiver<Letter>,
     ) -> Result<(), LinkError> {
-        let mut wire = self.dial(address, Purpose::Link(mailbox)).await?;
-        loop {
-            tokio::select! {
-                letter = letters.recv() => match letter {
-                    Some(letter) => frame::write(&mut wire.send, &letter, &letter.1.rows).await?,
-                    None => return Ok(()),
-                },
-                error = wire.connection.closed() => return Err(LinkError::broken(error)),
+        let (wire, ring) = self.dial_near(address, |offer| Purpose::Link(mailbox, offer)).await?;
+        let mut stream: Box<dyn AsyncWrite + Send + Unpin> = match ring {
+            Some(ring) => Box::new(Pipe::new(ring).map_err(LinkError::broken)?),
+            None => Box::new(wire.send),
+        };
+        let write = async {
+            while let Some(letter) = letters.recv().await {
+                frame::write(&mut stream, &letter, &letter.1.rows).await?;
             }
-        }
+            Ok(())
+        };
+        while_alive(&wire.connection, write).await
     }
 }
 
 enum Route {
     Local(Arc<Mailboxes>),
-    Quic(mpsc::UnboundedSender<Letter>),
+    Away(mpsc::UnboundedSender<Letter>),
 }
 
 /// The sending end of a link. The scheduler bounds the steps in flight, so sending never waits.
@@ -118,7 +143,7 @@ impl Outlet {
         let letter = (self.mailbox, frame);
         match &self.route {
             Route::Local(mailboxes) => drop(mailboxes.deliver(self.mailbox, Ok(letter))),
-            Route::Quic(sender) => drop(sender.send(letter)),
+            Route::Away(sender) => drop(sender.send(letter)),
         }
     }
 }
@@ -180,7 +205,7 @@ mod tests {
         Frame {
             number,
             cargo: Cargo::Sampled(Vec::new(), Default::default()),
-            rows: (0..100_000).map(|value| value as f32).collect(),
+            rows: (0..150_000).map(|value| value as f32).collect(),
             rows_sum: 0,
         }
     }
@@ -188,14 +213,14 @@ mod tests {
     #[tokio::test]
     async fn a_stale_repeated_skipped_or_misrouted_frame_is_refused() {
         let token = Token::generate().unwrap();
-        let ((other, _), (receiver, address)) = (on_loopback(&token), on_loopback(&token));
+        let [other, near, far] = [false, false, true].map(|far| on_loopback(&token, far));
         let strays = [
             (MAILBOX, 1, "step 1 came where step 2 was due"),
             (MAILBOX, 3, "step 3 came where step 2 was due"),
             (Mailbox { plan: 0, ..MAILBOX }, 2, "a step of plan 0 came to plan 1"),
             (Mailbox { stage: 1, ..MAILBOX }, 2, "a step for stage 1 came to stage 0"),
         ];
-        for sender in [&other, &receiver] {
+        for ((sender, _), &(ref receiver, address)) in [(&near, &near), (&other, &near), (&other, &far)] {
             for (to, number, refusal) in strays {
                 let mut inbox = receiver.inbox(MAILBOX);
                 let (outlet, carry) = sender.link(Some(address), MAILBOX);
@@ -203,7 +228,7 @@ mod tests {
                 [0, 1].into_iter().for_each(|number| outlet.send(frame(number)));
                 match &outlet.route {
                     Route::Local(mailboxes) => assert!(mailboxes.deliver(MAILBOX, Ok((to, frame(number))))),
-                    Route::Quic(sender) => sender.send((to, frame(number))).unwrap(),
+                    Route::Away(sender) => sender.send((to, frame(number))).unwrap(),
                 }
                 assert!(inbox.receive().await.unwrap() == frame(0));
                 assert!(inbox.receive().await.unwrap() == frame(1));
@@ -219,14 +244,14 @@ mod tests {
     #[tokio::test]
     async fn a_malformed_or_oversized_frame_fails_the_link() {
         let token = Token::generate().unwrap();
-        let ((sender, _), (receiver, address)) = (on_loopback(&token), on_loopback(&token));
+        let ((sender, _), (receiver, address)) = (on_loopback(&token, false), on_loopback(&token, true));
         let mut misshapen = Vec::new();
         frame::write_head(&mut misshapen, &u8::MAX).await.unwrap();
         for (bytes, refusal) in
             [(vec![255; 16], "too many"), (vec![0; 16], "checksum"), (misshapen, "malformed")]
         {
             let mut inbox = receiver.inbox(MAILBOX);
-            let mut wire = sender.dial(address, Purpose::Link(MAILBOX)).await.unwrap();
+            let mut wire = sender.dial(address, Purpose::Link(MAILBOX, None)).await.unwrap();
             wire.send.write_all(&bytes).await.unwrap();
             let error = inbox.receive().await.unwrap_err().to_string();
             assert!(error.contains(refusal), "{error}");
@@ -235,7 +260,8 @@ mod tests {
 
     #[tokio::test]
     async fn another_token_cannot_send() {
-        let [(sender, _), (receiver, address)] = [(); 2].map(|()| on_loopback(&Token::generate().unwrap()));
+        let [(sender, _), (receiver, address)] =
+            [(); 2].map(|()| on_loopback(&Token::generate().unwrap(), false));
         let inbox = receiver.inbox(MAILBOX);
         let (outlet, carry) = sender.link(Some(address), MAILBOX);
         outlet.send(frame(0));

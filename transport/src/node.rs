@@ -7,18 +7,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
-use crate::group::{Meetings, Offer, Pair};
+use crate::group::{Meetings, Pair};
 use crate::identity::MEMBER_NAME;
 use crate::link::Mailboxes;
 use crate::quic::{self, NETWORK, Wire};
-use crate::{Identity, LinkError, Mailbox, causes, frame, gauge};
+use crate::ring::{Offer, Ring};
+use crate::{Identity, LinkError, Mailbox, causes, frame, gauge, sharing};
 
 const PORT_RETRIES: usize = 16;
 
 /// The first thing on each connection.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Purpose {
-    Link(Mailbox),
+    Link(Mailbox, Option<Offer>),
     Pair(Pair, Option<Offer>),
     Gauge,
 }
@@ -96,22 +97,49 @@ impl Node {
         Ok(wire)
     }
 
+    /// And gives a ring too, if the other node is on this host.
+    pub(crate) async fn dial_near(
+        &self,
+        address: SocketAddr,
+        purpose: impl FnOnce(Option<Offer>) -> Purpose,
+    ) -> Result<(Wire, Option<Ring>), LinkError> {
+        let (offer, collect) = sharing::offer().ok().unzip();
+        #[cfg(test)]
+        let offer = offer.filter(|_| address.ip() != FAR);
+        let mut wire = self.dial(address, purpose(offer)).await?;
+        let taken: bool = frame::read_head(&mut wire.receive).await?;
+        let ring = collect.filter(|_| taken).map(|collect| collect()).transpose();
+        Ok((wire, ring.map_err(LinkError::broken)?))
+    }
+
     async fn answer(&self, incoming: quinn::Incoming) -> Result<(), LinkError> {
         let connection = incoming.await.map_err(LinkError::broken)?;
         let (send, receive) = connection.accept_bi().await.map_err(LinkError::broken)?;
         let mut wire = Wire { connection, send, receive };
         match frame::read_head(&mut wire.receive).await? {
-            Purpose::Link(mailbox) => self.mailboxes.receive(mailbox, wire).await,
-            Purpose::Pair(pair, offer) => self.meetings.receive(pair, offer, wire).await?,
-            Purpose::Gauge => drop(gauge::answer(wire).await),
+            Purpose::Link(mailbox, offer) => {
+                self.mailboxes.receive(mailbox, take_up(offer, &mut wire).await?, wire).await
+            }
+            Purpose::Pair(pair, offer) => self.meetings.receive(pair, take_up(offer, &mut wire).await?, wire),
+            Purpose::Gauge => gauge::answer(wire).await.or(Ok(())),
         }
-        Ok(())
     }
 }
 
+async fn take_up(offer: Option<Offer>, wire: &mut Wire) -> Result<Option<Ring>, LinkError> {
+    let ring = offer.and_then(|offer| sharing::accept(offer).ok());
+    frame::write_head(&mut wire.send, &ring.is_some()).await.map(|()| ring)
+}
+
+/// In tests, a node at this address counts as being on another host.
 #[cfg(test)]
-pub(crate) fn on_loopback(token: &crate::Token) -> (Node, SocketAddr) {
-    let node = Node::bind(([127, 0, 0, 1], 0).into(), &Identity::new(token)).unwrap();
+const FAR: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 2);
+
+#[cfg(test)]
+pub(crate) fn on_loopback(token: &crate::Token, far: bool) -> (Node, SocketAddr) {
+    let node =
+        Node::bind((if far { FAR } else { std::net::Ipv4Addr::LOCALHOST }, 0).into(), &Identity::new(token))
+            .unwrap();
     let address = node.address().unwrap();
     (node, address)
 }

@@ -5,9 +5,6 @@
 
 mod pairing;
 mod peer;
-mod ring;
-#[cfg(target_os = "linux")]
-mod sharing;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +13,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use pairing::{Meetings, Offer, Pair};
+pub(crate) use pairing::{Meetings, Pair};
 use peer::{Message, Peer};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};

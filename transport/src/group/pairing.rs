@@ -8,10 +8,10 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::ring::{Bell, Ring};
 use super::{GroupId, PATIENCE};
 use crate::node::Purpose;
 use crate::quic::{NETWORK, Wire};
+use crate::ring::{Bell, Ring};
 use crate::{LinkError, Node, frame};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,13 +19,6 @@ pub(crate) struct Pair {
     pub group: GroupId,
     pub low: usize,
     pub high: usize,
-}
-
-/// An offer to share memory, which only a process on the same host can take up.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Offer {
-    pub socket: [u8; 16],
-    pub proof: [u8; 16],
 }
 
 /// An exchange's number, and one rank's words.
@@ -80,29 +73,8 @@ impl Meetings {
         self.attend(pair, |meeting| meeting.low.take()).map(|high| drop(high.send(way)))
     }
 
-    pub async fn receive(&self, pair: Pair, offer: Option<Offer>, mut wire: Wire) -> Result<(), LinkError> {
-        let ring = offer.and_then(|offer| sharing::accept(offer).ok());
-        frame::write_head(&mut wire.send, &ring.is_some()).await?;
+    pub fn receive(&self, pair: Pair, ring: Option<Ring>, wire: Wire) -> Result<(), LinkError> {
         self.leave(pair, Way::of(ring, wire))
-    }
-}
-
-#[cfg(target_os = "linux")]
-use super::sharing;
-
-/// Elsewhere, processes on one host talk over QUIC.
-#[cfg(not(target_os = "linux"))]
-mod sharing {
-    use std::io::{ErrorKind::Unsupported, Result};
-
-    use super::{Offer, Ring};
-
-    pub fn offer() -> Result<(Offer, fn() -> Result<Ring>)> {
-        Err(Unsupported.into())
-    }
-
-    pub fn accept(_: Offer) -> Result<Ring> {
-        Err(Unsupported.into())
     }
 }
 
@@ -156,20 +128,9 @@ impl Node {
             let [own, other] = Ring::pair().map_err(LinkError::broken)?;
             return self.meetings.leave(pair, Way::Near(other, None)).map(|()| Way::Near(own, None));
         };
-        let (offer, collect) = sharing::offer().ok().filter(|_| may_share(pair)).unzip();
-        let mut wire = self.dial(address, Purpose::Pair(pair, offer)).await?;
-        let taken: bool = frame::read_head(&mut wire.receive).await?;
-        let ring = collect.filter(|_| taken).map(|collect| collect()).transpose();
-        Ok(Way::of(ring.map_err(LinkError::broken)?, wire))
+        let (wire, ring) = self.dial_near(address, |offer| Purpose::Pair(pair, offer)).await?;
+        Ok(Way::of(ring, wire))
     }
-}
-
-#[cfg(test)]
-use super::tests::may_share;
-
-#[cfg(not(test))]
-fn may_share(_: Pair) -> bool {
-    true
 }
 
 struct HangUp(Arc<Bell>);

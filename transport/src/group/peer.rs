@@ -4,19 +4,20 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::mpsc::TryRecvError;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::pairing::{Event, Events, Parcel};
-use super::ring::{Bell, Ring};
+use crate::ring::{Bell, Ring};
 use crate::{LinkError, frame};
 
 /// In a ring, a message starts with its number, its length and the two halves of its hash.
-type Header = [u32; HEADER_WORDS];
-const HEADER_WORDS: usize = 4;
+type Header = [u32; 4];
+const HEADER_BYTES: usize = size_of::<Header>();
 
 fn header(number: u32, words: &[u32]) -> Header {
-    let hash = xxh3_64_with_seed(bytemuck::cast_slice(words), number.into());
+    let hash = xxh3_64_with_seed(cast_slice(words), number.into());
     [number, words.len() as u32, hash as u32, (hash >> 32) as u32]
 }
 
@@ -40,7 +41,7 @@ pub(super) struct Peer {
     way: Way,
     /// Whether the other end of its ring has gone. What it wrote may still be there.
     gone: bool,
-    /// Words through the ring, with the header's.
+    /// Bytes through the ring, with the header's.
     pushed: usize,
     pulled: usize,
     sent: bool,
@@ -144,24 +145,25 @@ impl Peer {
     fn through_ring(&mut self, message: &Message) -> Result<bool, String> {
         let Way::Near(ring) = &mut self.way else { return Ok(false) };
         let before = self.pushed + self.pulled;
-        if self.pushed < HEADER_WORDS {
+        if self.pushed < HEADER_BYTES {
             let header = message.header.get_or_init(|| header(message.number, message.words));
-            self.pushed += ring.push(&header[self.pushed..]);
+            self.pushed += ring.push(&cast_slice(header)[self.pushed..]);
         }
-        if !self.sent && self.pushed >= HEADER_WORDS {
-            self.pushed += ring.push(&message.words[self.pushed - HEADER_WORDS..]);
-            self.sent = self.pushed == HEADER_WORDS + message.words.len();
+        if !self.sent && self.pushed >= HEADER_BYTES {
+            self.pushed += ring.push(&cast_slice(message.words)[self.pushed - HEADER_BYTES..]);
+            self.sent = self.pushed == HEADER_BYTES + size_of_val(message.words);
         }
-        if self.pulled < HEADER_WORDS {
-            self.pulled += ring.pull(&mut self.header[self.pulled..]);
+        if self.pulled < HEADER_BYTES {
+            self.pulled += ring.pull(&mut cast_slice_mut(&mut self.header)[self.pulled..]);
         }
-        if !self.received && self.pulled >= HEADER_WORDS {
+        if !self.received && self.pulled >= HEADER_BYTES {
             let (number, length) = (self.header[0], self.header[1] as usize);
             in_order(number, message.number)?;
             frame::check_size(0, length).map_err(|error| error.to_string())?;
             self.words.resize(length.max(self.words.len()), 0);
-            self.pulled += ring.pull(&mut self.words[self.pulled - HEADER_WORDS..length]);
-            self.received = self.pulled == HEADER_WORDS + length;
+            self.pulled +=
+                ring.pull(&mut cast_slice_mut(&mut self.words[..length])[self.pulled - HEADER_BYTES..]);
+            self.received = self.pulled == HEADER_BYTES + 4 * length;
             if self.received && header(number, &self.words[..length]) != self.header {
                 return Err(LinkError::mismatch().to_string());
             }

@@ -4,30 +4,23 @@ use super::*;
 use crate::Token;
 use crate::node::on_loopback;
 
-/// In this plan, ranks on different nodes act as if on different hosts, but for the first two.
-const SPREAD: u64 = 1;
-
-pub(super) fn may_share(pair: Pair) -> bool {
-    pair.group.plan != SPREAD || pair.high < 2
-}
-
-/// Each rank's node, and a plan.
-const LAYOUTS: [(&[usize], u64); 4] =
-    [(&[0, 0, 0], 0), (&[0, 1, 2], 0), (&[0, 0, 1], SPREAD), (&[0, 1, 2], SPREAD)];
+/// Each rank's node, and the first node that counts as being on another host.
+type Layout = ([usize; 3], usize);
+const LAYOUTS: [Layout; 4] = [([0, 0, 0], 3), ([0, 1, 2], 3), ([0, 0, 1], 1), ([0, 1, 2], 2)];
 
 /// For each rank, what makes its group in a lane.
-fn seats((places, plan): (&[usize], u64)) -> Vec<impl Fn(u8) -> Group + Send + use<>> {
+fn seats((places, far): Layout) -> Vec<impl Fn(u8) -> Group + Send + use<>> {
     let token = Token::generate().unwrap();
-    let nodes: Vec<_> = places.iter().map(|_| on_loopback(&token)).collect();
+    let nodes: Vec<_> = (0..3).map(|place| on_loopback(&token, place >= far)).collect();
     let addresses: Vec<_> = places.iter().map(|&place| Some(nodes[place].1)).collect();
     let seat = |(rank, &place): (usize, &usize)| {
         let (node, addresses) = (nodes[place].0.clone(), addresses.clone());
-        move |lane| node.group(GroupId { plan, stage: 0, lane }, rank, &addresses)
+        move |lane| node.group(GroupId { plan: 0, stage: 0, lane }, rank, &addresses)
     };
     places.iter().enumerate().map(seat).collect()
 }
 
-fn on_each<T: Send>(layout: (&[usize], u64), work: impl Fn(Group) -> T + Sync) -> Vec<T> {
+fn on_each<T: Send>(layout: Layout, work: impl Fn(Group) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let work = &work;
         let ranks: Vec<_> =
@@ -150,7 +143,7 @@ fn damaged_words_in_a_ring_are_refused() {
         let (_open, closed) = watch::channel(false);
         let events = node.pair(Pair { group: id, low: 0, high: 1 }, 1, None, closed).unwrap();
         let Ok(pairing::Event::Near(mut ring)) = events.queue.recv() else { panic!("no ring came") };
-        assert_eq!(ring.push(&header) + ring.push(&[5]), 5);
+        assert_eq!(ring.push(bytemuck::cast_slice::<u32, u8>(&header)) + ring.push(&[5; 4]), 20);
         assert!(ping(&mut group).unwrap_err().to_string().contains(refusal));
     }
 }

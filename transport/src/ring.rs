@@ -1,4 +1,4 @@
-//! Two queues of words in memory that two ranks share, one each way.
+//! Two queues of bytes in memory that two threads or processes share, one each way.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,15 +8,23 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use memmap2::{MmapMut, MmapRaw};
+use serde::{Deserialize, Serialize};
 
 /// Small enough to stay in a core's cache.
-const WORDS: usize = 1 << 17;
+const QUEUE_BYTES: usize = 1 << 19;
 /// The reader may start on one piece while the next is written.
-const PIECE_WORDS: usize = WORDS / 8;
-pub(super) const BYTES: usize = 2 * (size_of::<Counters>() + 4 * WORDS);
+const PIECE_BYTES: usize = QUEUE_BYTES / 8;
+pub(crate) const BYTES: usize = 2 * (size_of::<Counters>() + QUEUE_BYTES);
 
-/// One end of a socket on which a rank can sleep. The system closes it when a process dies, which wakes the other end.
-pub(super) struct Bell(UnixStream);
+/// An offer to share a ring, which only a process on the same host can take up.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub socket: [u8; 16],
+    pub proof: [u8; 16],
+}
+
+/// One end of a socket on which a side can sleep. The system closes it when a process dies, which wakes the other end.
+pub(crate) struct Bell(UnixStream);
 
 impl Bell {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
@@ -59,7 +67,7 @@ impl AsFd for Bell {
 #[repr(C, align(128))]
 struct Counter(AtomicUsize);
 
-/// What one side has done. Both sides' come first in the memory, and then the words that each writes.
+/// What one side has done. Both sides' come first in the memory, and then the bytes that each writes.
 #[repr(C)]
 struct Counters {
     written: Counter,
@@ -67,7 +75,7 @@ struct Counters {
     wants_bell: Counter,
 }
 
-pub(super) struct Ring {
+pub(crate) struct Ring {
     memory: Arc<MmapRaw>,
     side: usize,
     pub bell: Arc<Bell>,
@@ -95,31 +103,34 @@ impl Ring {
         [&both[self.side], &both[1 - self.side]]
     }
 
-    /// The place of `side`'s word number `index`, and how many of `wanted` words can be taken from there at once.
-    fn run(&self, side: usize, index: usize, wanted: usize) -> (*mut u32, usize) {
-        let words = self.memory.as_mut_ptr().wrapping_add(2 * size_of::<Counters>()).cast::<u32>();
-        (words.wrapping_add(side * WORDS + index % WORDS), wanted.min(WORDS - index % WORDS).min(PIECE_WORDS))
+    /// The place of `side`'s byte number `index`, and how many of `wanted` bytes can be taken from there at once.
+    fn run(&self, side: usize, index: usize, wanted: usize) -> (*mut u8, usize) {
+        let bytes = self.memory.as_mut_ptr().wrapping_add(2 * size_of::<Counters>());
+        (
+            bytes.wrapping_add(side * QUEUE_BYTES + index % QUEUE_BYTES),
+            wanted.min(QUEUE_BYTES - index % QUEUE_BYTES).min(PIECE_BYTES),
+        )
     }
 
-    /// Writes as many of `words` as there is room for in one piece, and returns their number.
-    pub fn push(&mut self, words: &[u32]) -> usize {
+    /// Writes as many of `bytes` as there is room for in one piece, and returns their number.
+    pub fn push(&mut self, bytes: &[u8]) -> usize {
         let [own, other] = self.counters();
         let written = own.written.0.load(SeqCst);
-        let room = WORDS.saturating_sub(written.wrapping_sub(other.read.0.load(SeqCst)));
-        let (place, count) = self.run(self.side, written, words.len().min(room));
-        // SAFETY: `run` stays within the queue, and the other side reads these words only once they are counted.
-        unsafe { place.copy_from_nonoverlapping(words.as_ptr(), count) };
+        let room = QUEUE_BYTES.saturating_sub(written.wrapping_sub(other.read.0.load(SeqCst)));
+        let (place, count) = self.run(self.side, written, bytes.len().min(room));
+        // SAFETY: `run` stays within the queue, and the other side reads these bytes only once they are counted.
+        unsafe { place.copy_from_nonoverlapping(bytes.as_ptr(), count) };
         self.count(&own.written, written, count)
     }
 
-    /// Reads as many of `words` as have come in one piece, and returns their number.
-    pub fn pull(&mut self, words: &mut [u32]) -> usize {
+    /// Reads as many of `bytes` as have come in one piece, and returns their number.
+    pub fn pull(&mut self, bytes: &mut [u8]) -> usize {
         let [own, other] = self.counters();
         let read = own.read.0.load(SeqCst);
         let waiting = other.written.0.load(SeqCst).wrapping_sub(read);
-        let (place, count) = self.run(1 - self.side, read, words.len().min(waiting));
+        let (place, count) = self.run(1 - self.side, read, bytes.len().min(waiting));
         // SAFETY: `run` stays within the queue, and the other side writes here again only once these are counted.
-        unsafe { place.copy_to_nonoverlapping(words.as_mut_ptr(), count) };
+        unsafe { place.copy_to_nonoverlapping(bytes.as_mut_ptr(), count) };
         self.count(&own.read, read, count)
     }
 

@@ -15,8 +15,7 @@ use rustix::net::{
     SendFlags,
 };
 
-use super::Offer;
-use super::ring::{BYTES, Bell, Ring};
+use crate::ring::{BYTES, Bell, Offer, Ring};
 
 fn is_own_user(socket: &UnixStream) -> bool {
     rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
@@ -27,7 +26,7 @@ fn ring(file: &File, side: usize, socket: UnixStream) -> io::Result<Ring> {
 }
 
 /// An offer, and what gives the ring once the other process has said that it took the offer.
-pub(super) fn offer() -> io::Result<(Offer, impl FnOnce() -> io::Result<Ring>)> {
+pub(crate) fn offer() -> io::Result<(Offer, impl FnOnce() -> io::Result<Ring>)> {
     let offer = Offer { socket: crate::identity::random()?, proof: crate::identity::random()? };
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(offer.socket)?)?;
     listener.set_nonblocking(true)?;
@@ -49,7 +48,7 @@ pub(super) fn offer() -> io::Result<(Offer, impl FnOnce() -> io::Result<Ring>)> 
         let (file, mut proof) = (file.ok_or_else(|| io::Error::other("no shared memory came"))?, [0; 16]);
         file.read_exact_at(&mut proof, BYTES as u64)?;
         if proof != offer.proof {
-            return Err(io::Error::other("the shared memory is not the other rank's"));
+            return Err(io::Error::other("the shared memory is not the other process's"));
         }
         ring(&file, 0, socket)
     };
@@ -57,7 +56,7 @@ pub(super) fn offer() -> io::Result<(Offer, impl FnOnce() -> io::Result<Ring>)> 
 }
 
 /// Fails unless the offer comes from this host and this user.
-pub(super) fn accept(offer: Offer) -> io::Result<Ring> {
+pub(crate) fn accept(offer: Offer) -> io::Result<Ring> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(offer.socket)?)?;
     if !is_own_user(&socket) {
         return Err(io::ErrorKind::PermissionDenied.into());
