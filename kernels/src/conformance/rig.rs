@@ -19,11 +19,17 @@ pub struct Builder {
     pub rng: Rng,
     /// The phases in which plain code is to run every operation.
     pub plain: Vec<Phase>,
+    /// Gives tensors as the F32 that they mean, which the reference reads many times faster.
+    decoded: bool,
 }
 
 impl Builder {
     pub fn tensor(&mut self, format: Format, rows: usize, columns: usize) -> Tensor {
-        random::tensor(&mut self.rng, format, rows, columns)
+        let tensor = random::tensor(&mut self.rng, format, rows, columns);
+        if !self.decoded {
+            return tensor;
+        }
+        Tensor::new(Format::F32, rows, columns, bytemuck::cast_slice(&tensor.decode()).to_vec()).unwrap()
     }
 
     pub fn stacked(&mut self, name: &str, parts: &[(Format, usize)], columns: usize) -> Matrix {
@@ -115,9 +121,9 @@ impl Rig {
 
     pub fn on(backend: Box<dyn Backend>, rows: usize, pages: usize, build: impl Fn(&mut Builder)) -> Self {
         let program = Program::new(Rope::new(10_000.0, 16));
-        let mut builder = Builder { backend, program, rng: Rng::with_seed(1), plain: Vec::new() };
+        let mut builder = Builder { backend, program, rng: Rng::with_seed(1), plain: Vec::new(), decoded: false };
         build(&mut builder);
-        let Builder { mut backend, program, mut rng, plain } = builder;
+        let Builder { mut backend, program, mut rng, plain, .. } = builder;
         let limits = Limits { rows, pages, slots: SLOTS, snapshots: SNAPSHOTS.len() };
         backend.prepare(program.clone(), limits).unwrap();
         for phase in plain {
@@ -220,8 +226,12 @@ impl Pair {
     ) -> Self {
         let quantized = formats.iter().any(|format| format.block_values() > 1);
         let tolerance = if quantized { subject.quantized_tolerance } else { subject.float_tolerance };
+        let expected = Rig::new(&reference(), rows, pages, |b| {
+            b.decoded = true;
+            build(b);
+        });
         Self {
-            rigs: [subject, &reference()].map(|subject| Rig::new(subject, rows, pages, &build)),
+            rigs: [Rig::new(subject, rows, pages, &build), expected],
             label,
             tolerance,
             change: Box::new(|_| ()),
