@@ -121,7 +121,8 @@ impl Rig {
 
     pub fn on(backend: Box<dyn Backend>, rows: usize, pages: usize, build: impl Fn(&mut Builder)) -> Self {
         let program = Program::new(Rope::new(10_000.0, 16));
-        let mut builder = Builder { backend, program, rng: Rng::with_seed(1), plain: Vec::new(), decoded: false };
+        let mut builder =
+            Builder { backend, program, rng: Rng::with_seed(1), plain: Vec::new(), decoded: false };
         build(&mut builder);
         let Builder { mut backend, program, mut rng, plain, .. } = builder;
         let limits = Limits { rows, pages, slots: SLOTS, snapshots: SNAPSHOTS.len() };

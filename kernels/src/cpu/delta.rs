@@ -118,17 +118,18 @@ impl Rows<'_> {
             let rows = first..self.values.len().min(first + CHUNK - (start + first) % CHUNK);
             first = rows.end;
             match S::SUMS {
-                16.. => self.chunk::<S, 8>(simd, matrix, rows),
-                4.. => self.chunk::<S, 2>(simd, matrix, rows),
-                _ => self.chunk::<S, 1>(simd, matrix, rows),
+                16.. => self.chunk::<S, 8, 8>(simd, matrix, rows),
+                4.. => self.chunk::<S, 2, 4>(simd, matrix, rows),
+                _ => self.chunk::<S, 1, 2>(simd, matrix, rows),
             }
         }
         [before, checksum(matrix)]
     }
 
-    /// Products take `TILE` rows at a time. Those of a ragged chunk run on into rows whose results are not used.
+    /// Products take `TILE` rows at a time, or `THIN` if they are one vector wide. Those of a ragged chunk run on
+    /// into rows whose results are not used.
     #[inline(always)]
-    fn chunk<S: Simd, const TILE: usize>(
+    fn chunk<S: Simd, const TILE: usize, const THIN: usize>(
         &mut self,
         simd: S,
         matrix: &mut [Strip; STRIPS],
@@ -136,10 +137,9 @@ impl Rows<'_> {
     ) {
         let (count, factors) = (rows.len(), &self.factors[rows.clone()]);
         let mut transposed = Aligned([[0.0; CHUNK]; SIZE]);
-        for (row, key) in self.keys[rows.clone()].iter().enumerate() {
-            for (column, &element) in transposed.0.iter_mut().zip(key.as_flattened()) {
-                column[row] = element;
-            }
+        let keys = self.keys[rows.start..].first_chunk::<CHUNK>().expect("the keys go on");
+        for (vector, columns) in transposed.0.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+            *columns = std::array::from_fn(|lane| std::array::from_fn(|row| keys[row][vector][lane]));
         }
         let lefts = [self.keys, self.queries]
             .map(|heads| Left { values: bytemuck::cast_slice(&heads[rows.start..]), stride: SIZE });
@@ -147,8 +147,8 @@ impl Rows<'_> {
         // For keys and then queries: their products with the keys, which then take on `d(i, j)`.
         let mut overlaps = Aligned([[[0.0; CHUNK]; CHUNK]; 2]);
         for (left, overlaps) in lefts.iter().zip(&mut overlaps.0) {
-            for first in (0..count).step_by(TILE) {
-                let products = product::<S, TILE, 1>(
+            for first in (0..count).step_by(THIN) {
+                let products = product::<S, THIN, 1>(
                     simd,
                     left.skip(first),
                     SIZE,
