@@ -2,8 +2,8 @@
 //!
 //! Float weights read plain `f32`. Quantized weights read terms: 32 signed bytes with one scale. Every group
 //! of 32 values has one term, and may have a second that holds what the first rounded away, which takes it
-//! from 8 bits to 16. Those groups are refined that are large for their row: rounding noise grows with
-//! a group's peak, so those few make most of it.
+//! from 8 bits to 16. The groups that are large for their row get one: rounding noise grows with a group's
+//! peak, so those few make most of it.
 //!
 //! Staged rows are cut into tiles. A tile lists its terms group by group: each row's first, then the second
 //! terms. A row that goes to several experts is rounded once, and copied to its place in a tile of each.

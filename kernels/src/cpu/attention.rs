@@ -1,9 +1,9 @@
 //! [`Attend`] as jobs for the pool.
 //!
 //! The first job norms and turns queries and keys, and writes the cache: a task is one row of one key-value
-//! head. A task of the second is a run of one sequence's rows in one key-value head. In prefill it covers all their
-//! pages. In decode it covers one split of them, so that there is work for every thread, and a third job joins
-//! the splits. A row's splits depend only on its last page, which the rows of a run in decode share.
+//! head. A task of the second is a run of one sequence's rows in one key-value head. In prefill it covers all
+//! their pages. In decode it covers one split of them, so that there is work for every thread, and a third job
+//! joins the splits. A row's splits depend only on its last page, which the rows of a run in decode share.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -3,8 +3,8 @@
 //! A lane is one output, so nothing is summed across lanes. The quantized kernel unpacks 32 columns of the
 //! panel into registers, and runs all of the tile's terms for those columns past them, a few at a time. The
 //! sums stay in the nearest cache. The float kernel runs the panel past a few rows at a time, whose sums stay
-//! in registers. Prefill and decode share both. A lone row has a variant of
-//! the quantized kernel that gives the same bits.
+//! in registers. Prefill and decode share both. A lone row has a variant of the quantized kernel that gives the
+//! same bits.
 
 use std::sync::atomic::Ordering::Relaxed;
 
