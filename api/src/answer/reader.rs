@@ -13,7 +13,7 @@ pub struct Reader {
     /// White space that is shown only if more reasoning follows. There is none to hold before the first word.
     gap: Option<String>,
     answer: Detokenizer,
-    /// Newlines between reasoning and the answer are part of neither.
+    /// Newlines that follow reasoning, or that a grammar lets come first, are not part of the answer.
     skip_newlines: bool,
     parser: Option<Parser>,
     /// A control token that starts a call is spelled, for the parser or because a grammar counts it as text.
@@ -37,7 +37,7 @@ impl Reader {
             reasoning: Detokenizer::new(Vec::new(), false),
             gap: None,
             answer: Detokenizer::new(stops, !continues && text.adds_leading_space()),
-            skip_newlines: thought.is_some(),
+            skip_newlines: thought.is_some() || has_grammar && !continues,
             spell_markers: parser.is_some() || has_grammar,
             parser,
             reasoning_tokens: 0,

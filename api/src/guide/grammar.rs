@@ -41,10 +41,7 @@ impl Compiler {
     fn compile(&self, source: String) -> Result<Grammar, String> {
         let compile = || {
             let parser = self.0.create_parser(TopLevelGrammar::from_lark(source));
-            // An error goes on to quote the grammar.
-            let first_line = |cause: String| cause.lines().next().unwrap_or_default().to_owned();
-            let mut grammar =
-                Grammar(Matcher::new(Ok(parser.map_err(|cause| first_line(cause.to_string()))?)));
+            let mut grammar = Grammar(Matcher::new(Ok(parser.map_err(first_line)?)));
             // The first mask is the slowest, and what it finds is kept.
             grammar.mask().map(|_| grammar)
         };
@@ -74,12 +71,21 @@ impl Grammar {
     }
 
     pub fn push(&mut self, token: u32) -> Result<(), String> {
-        self.0.consume_token(token).map_err(|cause| format!("the answer left its grammar: {cause}"))
+        self.0
+            .consume_token(token)
+            .map_err(|cause| format!("the answer left its grammar: {}", first_line(cause)))
     }
 
     pub fn mask(&mut self) -> Result<SimpleVob, String> {
-        self.0.compute_mask_or_eos().map_err(|cause| format!("the grammar cannot be followed: {cause}"))
+        self.0
+            .compute_mask_or_eos()
+            .map_err(|cause| format!("the grammar cannot be followed: {}", first_line(cause)))
     }
+}
+
+/// llguidance's errors go on to quote the grammar.
+fn first_line(cause: impl ToString) -> String {
+    cause.to_string().lines().next().unwrap_or_default().into()
 }
 
 impl Clone for Grammar {

@@ -227,12 +227,14 @@ async fn control_tokens_and_tags_from_users_and_tools_stay_text_and_make_no_boun
 
 #[tokio::test]
 async fn any_jumble_of_tags_reads_alike_however_it_is_cut() {
-    let words = "<tool_call>|</tool_call>|[TOOL_CALLS]|<function=f>|</function>|<parameter=text>|</parameter>|\
+    let words = "<tool_call>|</tool_call>|MARKER|<function=f>|</function>|<parameter=text>|</parameter>|\
         {\"name\": \"f\", \"arguments\": {|{|}|}}|[|]|,|<|\"|\\| |\n|\u{3000}|é";
     let (words, mut random) = (Vec::from_iter(words.split('|')), fastrand::Rng::with_seed(1));
-    for text in families::ALL.map(families::text) {
+    let markers = ["<tool_call>", "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>"];
+    for (text, marker) in families::ALL.map(families::text).into_iter().zip(markers) {
         for _ in 0..60 {
-            let answer = String::from_iter((0..16).map(|_| *random.choice(&words).unwrap()));
+            let answer =
+                String::from_iter((0..16).map(|_| *random.choice(&words).unwrap())).replace("MARKER", marker);
             let (message, _) = whole(exchange(&text, request(chat()), &said(&text, &answer), Stop).await.1);
             assert!(
                 !message.calls.is_empty() || message.content == answer.trim_start_matches('\n'),
