@@ -74,7 +74,7 @@ fn tokens_with_delay_and_loss() {
     compare(LOSSY);
 }
 
-/// From the worker's first request to the loader's taking the last tensor, with an empty cache and then a full one.
+/// What the worker itself reports, with an empty cache and then a full one.
 #[test]
 #[ignore = "a measurement"]
 fn weights() {

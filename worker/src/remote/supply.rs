@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -48,11 +48,12 @@ struct Load {
     interrupted: watch::Receiver<()>,
     began: SystemTime,
     in_flight: Semaphore,
-    fetched: AtomicU64,
+    /// The bytes that have come, and when the last did.
+    fetched: Mutex<(usize, Instant)>,
     warned: AtomicBool,
 }
 
-/// The loader's end. Dropping it stops the threads.
+/// The loader's end. Once it is dropped, the threads begin no more pieces.
 struct Intake {
     load: Arc<Load>,
     ahead: HashMap<Piece, oneshot::Receiver<Result<Header>>>,
@@ -81,7 +82,7 @@ impl Weights for Supply {
             interrupted: self.interruptions.subscribe(),
             began: SystemTime::now(),
             in_flight: Semaphore::new(MIB_IN_FLIGHT as usize),
-            fetched: AtomicU64::new(0),
+            fetched: Mutex::new((0, Instant::now())),
             warned: AtomicBool::new(false),
         });
         let (queue, ahead): (Vec<_>, HashMap<_, _>) = (pieces.into_iter())
@@ -94,7 +95,8 @@ impl Weights for Supply {
         for _ in 0..LANES {
             let (load, queue) = (load.clone(), queue.clone());
             self.runtime.spawn_blocking(move || {
-                for (piece, done) in std::iter::from_fn(|| queue.lock().unwrap().next()) {
+                let queue = std::iter::from_fn(|| queue.lock().unwrap().next());
+                for (piece, done) in queue.filter(|(_, done)| !done.is_closed()) {
                     done.send(load.bring(&piece)).ok();
                 }
             });
@@ -151,12 +153,17 @@ impl Load {
         while let Some(chunk) = self.call(chunks.message())? {
             lacking =
                 lacking.checked_sub(chunk.data.len() as u64).ok_or("it is longer than was announced")?;
-            self.fetched.fetch_add(chunk.data.len() as u64, Relaxed);
+            self.count(chunk.data.len());
             if let Err(error) = sink.write_all(&chunk.data) {
                 return Ok(Err(error));
             }
         }
         Ok(Ok(()))
+    }
+
+    fn count(&self, bytes: usize) {
+        let mut fetched = self.fetched.lock().unwrap();
+        *fetched = (fetched.0 + bytes, Instant::now());
     }
 
     /// Completes the piece's entry, if the cache can have it.
@@ -222,20 +229,14 @@ impl Intake {
 
     fn report(&mut self) {
         self.reported = Instant::now();
-        let [taken, fetched] =
-            [self.bytes, self.load.fetched.load(Relaxed)].map(|bytes| bytes as f64 / 1048576.0);
+        let (fetched, last) = *self.load.fetched.lock().unwrap();
+        let [taken, fetched] = [self.bytes as f64, fetched as f64].map(|bytes| bytes / 1048576.0);
         let (done, seconds) = (self.pieces - self.ahead.len(), self.began.elapsed().as_secs_f64());
         tracing::info!(
             worker = self.load.supply.worker,
             "loaded {done} of {} tensors, {taken:.1} MiB, in {seconds:.2} s; fetched {fetched:.1} MiB at {:.1} MiB/s",
             self.pieces,
-            fetched / seconds
+            fetched / (last - self.began).as_secs_f64().max(1e-3)
         );
-    }
-}
-
-impl Drop for Intake {
-    fn drop(&mut self) {
-        self.load.supply.interrupt();
     }
 }
