@@ -8,6 +8,8 @@ mod group;
 mod pipeline;
 mod reasons;
 mod search;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::rc::Rc;

@@ -113,3 +113,37 @@ impl Cut {
         Tensor::new(format, rows, columns, bytes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Format;
+
+    #[test]
+    fn a_cut_keeps_its_values_in_every_format() {
+        fastrand::seed(1);
+        let runs = |unit| Runs::new(4 * unit, [0..unit, 2 * unit..3 * unit, 3 * unit..4 * unit]);
+        for &format in Format::ALL {
+            let (rows, columns, block) = (8, 8 * format.block_values(), format.block_values());
+            let bytes = (0..format.size(rows, columns).unwrap()).map(|_| fastrand::u8(..));
+            let tensor = Tensor::new(format, rows, columns, Vec::from_iter(bytes)).unwrap();
+            let bits = |tensor: &Tensor| tensor.decode().into_iter().map(f32::to_bits);
+            for (cut, unit) in [(Cut::Rows(runs(1)), columns), (Cut::Columns(runs(block)), block)] {
+                cut.check("it", (rows, columns), block).unwrap();
+                let kept = bits(&tensor).enumerate().filter(|(index, _)| index / unit % 4 != 1);
+                assert!(bits(&cut.take(tensor.clone()).unwrap()).eq(kept.map(|it| it.1)), "{format}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_cut_that_does_not_fit_is_refused() {
+        let refused = |period, edges: &[[usize; 2]]| {
+            let ranges = edges.iter().map(|&[start, end]| start..end).collect();
+            Cut::Columns(Runs { period, ranges }).check("it", (4, 128), 32).is_err()
+        };
+        assert!(!refused(64, &[[32, 64]]));
+        assert!(refused(64, &[[16, 48]]) && refused(64, &[[32, 96]]) && refused(96, &[[0, 32]]));
+        assert!(refused(0, &[[0, 0]]) && refused(64, &[]) && refused(64, &[[32, 64], [0, 32]]));
+    }
+}

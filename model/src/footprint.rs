@@ -28,6 +28,8 @@ pub struct Sizes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scratch {
     pub residual: f64,
+    /// For sums, and more for each other rank.
+    pub sum: [f64; 2],
     /// What mixers and dense blocks give to their last matrix. Each width has its own, as projections do.
     pub operand: f64,
     /// The widest input to a matrix of floats, and to a quantized one.
@@ -40,8 +42,8 @@ pub struct Scratch {
     pub expert: [f64; 2],
     /// Rows of scratch that each expert wastes.
     pub expert_rows: f64,
-    /// These two are for one row of a decode step.
-    pub logit: f64,
+    /// These two are for one row of a decode step: a logit that it makes, gathers from the ranks, and draws from.
+    pub logit: [f64; 3],
     pub decode_query: f64,
     /// For the whole backend.
     pub fixed: f64,
@@ -205,14 +207,18 @@ impl Model {
         let all = if rank == 0 { vocab } else { 0 };
         let share = division.vocabulary_shares.get(rank).copied().unwrap_or(all);
         let (row_scratch, scratch) = widths.scratch(sizes, hidden);
+        let Scratch { sum, logit: [made, gathered, drawn], .. } = sizes.scratch;
+        let others = (division.portions[0].len() - 1) as f64;
+        let sums = (others.min(1.0) * sum[0] + others * sum[1]) * sizes.columns(hidden) as f64;
+        let whole = drawn + if division.vocabulary_shares.is_empty() { 0.0 } else { gathered };
         Footprint {
             layers,
             embedding: table(ModelSpec::EMBEDDING, all),
             head: table(self.spec.head(), share),
             tied: self.spec.tied && share == vocab,
-            row_scratch,
+            row_scratch: row_scratch + sums,
             scratch,
-            head_scratch: sizes.scratch.logit * (DECODE_ROWS * all.max(share)) as f64,
+            head_scratch: DECODE_ROWS as f64 * (made * share as f64 + whole * all as f64),
         }
     }
 

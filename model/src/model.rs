@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 
 use crate::arrange::{arrange, missing};
-use crate::recipe::Recipes;
-use crate::{Error, Format, ModelSpec, Piece, Result, Tensor, checkpoint, gguf, limits};
+use crate::recipe::{Recipe, Recipes};
+use crate::{Error, Format, ModelSpec, Piece, Result, Tensor, Weight, checkpoint, gguf, limits};
 
 /// Where the tokenizer, the chat template and the stop tokens are found.
 pub enum Source {
@@ -54,6 +54,21 @@ impl Model {
             )));
         }
         Ok(Self { spec, source, recipes, stored })
+    }
+
+    /// A model with no file and no tokenizer. `make` gives each weight, in its `format`, when it is asked for.
+    pub fn synthetic(
+        spec: ModelSpec,
+        format: impl Fn(&Weight) -> Format,
+        make: fn(&Weight, Format) -> Tensor,
+    ) -> Result<Self> {
+        limits::check(&spec)?;
+        let recipe = |weight: Weight| {
+            let (name, format, shape) = (weight.name.clone(), format(&weight), (weight.rows, weight.columns));
+            Ok((name, Recipe::new(format, shape, move || Ok(make(&weight, format).bytes().clone()))?))
+        };
+        let recipes = spec.weights(0..spec.layers.len()).into_iter().map(recipe).collect::<Result<_>>()?;
+        Ok(Self { spec, source: Source::Gguf(gguf::Metadata::default()), recipes, stored: BTreeMap::new() })
     }
 
     pub fn spec(&self) -> &ModelSpec {

@@ -2,11 +2,13 @@
 
 mod check;
 mod failover;
+mod planning;
 mod process;
 mod refusals;
 mod scheduling;
 mod server;
 mod serving;
+mod shapes;
 mod soak;
 mod split;
 mod tiny;

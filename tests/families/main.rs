@@ -2,13 +2,17 @@
 //!
 //! `fixtures/make.py` makes the models and records what transformers computes from them.
 
+mod depth;
 mod drafter;
+mod formats;
 mod pass;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use pass::Record;
+use pass::{Record, distance};
+use tandem_kernels::Device;
 use tandem_kernels::{Backend, Device};
 use tandem_model::{FeedForward, Mixer, Model, ModelSpec, Rope};
 
@@ -16,6 +20,10 @@ use tandem_model::{FeedForward, Mixer, Model, ModelSpec, Rope};
 const REFERENCE_TOLERANCE: f32 = 0.005;
 /// Fast backends may also round activations.
 const FAST_TOLERANCE: f32 = 0.02;
+
+/// Two and three ranks, even and uneven, and whether they share the output head.
+const SPLITS: [(&[f64], bool); 4] =
+    [(&[1.0, 1.0], true), (&[1.0, 2.5], false), (&[1.0, 1.0, 1.0], true), (&[3.0, 1.0, 2.0], true)];
 
 /// Relative, so that the binary can run in a copy of the repository.
 fn fixture(family: &str, file: &str) -> PathBuf {
@@ -34,15 +42,35 @@ fn open(device: Device, subject: &str) -> Option<Box<dyn Backend>> {
     }
 }
 
+/// Says so if the device is not there.
+fn is_absent(device: Device, what: &str) -> bool {
+    let Err(error @ tandem_kernels::Error::Unavailable(_)) = device.open() else { return false };
+    // Written past the harness, which captures `eprintln!`.
+    std::io::stderr().write_all(format!("{what} on {device} skipped: {error}\n").as_bytes()).unwrap();
+    true
+}
+
+/// A tensor split must be as near to the unsplit model as that must be to transformers, and as near to transformers.
 fn check(device: Device, family: &str, files: &[&str], tolerance: f32) {
+    if is_absent(device, family) {
+        return;
+    }
     let record = Record::read(&fixture(family, "expected.json"));
     for file in [""].iter().chain(files) {
         let Some(mut backend) = open(device, family) else { return };
         let path = fixture(family, file);
         let model = Model::open(&path).unwrap_or_else(|error| panic!("{error}"));
-        let distance = record.distance(&mut *backend, &model, model.spec());
-        println!("{} on {device}: {distance:.5}", path.display());
-        assert!(distance <= tolerance, "{} on {device} is {distance} from transformers", path.display());
+        let (whole, name) =
+            (record.run(device, &model, model.spec()), format!("{} on {device}", path.display()));
+        let from_transformers = distance(&whole, &record.expected());
+        println!("{name}: {from_transformers:.5}");
+        assert!(from_transformers <= tolerance, "{name} is {from_transformers} from transformers");
+        for (shares, share_head) in SPLITS {
+            let split = record.run_split(device, &model, shares, share_head);
+            let distances = [distance(&split, &whole), distance(&split, &record.expected())];
+            println!("{name}, split {shares:?}: {:.5} from unsplit", distances[0]);
+            assert!(distances.iter().all(|&it| it <= tolerance), "{name}, split {shares:?}: {distances:?}");
+        }
     }
 }
 
@@ -154,7 +182,7 @@ fn a_mistake_in_any_feature_shows() {
         let mut spec = model.spec().clone();
         make(&mut spec);
         let record = Record::read(&fixture(family, "expected.json"));
-        let distance = record.distance(&mut *Device::Reference.open().unwrap(), &model, &spec);
+        let distance = distance(&record.run(Device::Reference, &model, &spec), &record.expected());
         println!("{family} with {mistake}: {distance:.3}");
         assert!(distance > 2.0 * FAST_TOLERANCE, "{family} with {mistake} is only {distance} away");
     }

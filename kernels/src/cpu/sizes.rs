@@ -1,4 +1,4 @@
-//! What this backend's memory comes to, for the planner. `cargo test --test plan` holds it to what is allocated.
+//! What this backend's memory comes to, for the planner. A test of the cluster holds it to what is allocated.
 
 use tandem_model::{Delta, Format, Scratch, Sizes};
 
@@ -20,6 +20,7 @@ impl Cpu {
             state: [0, 4 * (Delta::TAPS - 1)],
             scratch: Scratch {
                 residual: 4.0,
+                sum: [4.0, 0.0],
                 operand: 4.0,
                 input: [4.0, (2 * size_of::<Term>()) as f64 / GROUP as f64],
                 query: 4.0,
@@ -27,7 +28,7 @@ impl Cpu {
                 value: 4.0,
                 expert: [4.0, 4.0],
                 expert_rows: 0.0,
-                logit: 4.0,
+                logit: [4.0, 4.0, 0.0],
                 decode_query: 4.0 * 36.0,
                 fixed: 0.0,
             },
