@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use tandem_coordinator::{Coordinator, Door, Forecast, Settings, State, Status};
-use tandem_model::Model;
+use tandem_model::{FeedForward, Model};
 use tandem_step::{KvType, Verify};
 use tandem_transport::Node;
 
@@ -117,7 +117,9 @@ impl Args {
             }
             None => (Node::default(), None),
         };
-        let workers = self.devices.workers("local")?;
+        let experts = matches!(model.spec().layers[0].feed_forward, FeedForward::Experts(_));
+        let workers =
+            self.devices.workers_for("local", experts && self.split == Split::Auto && entrance.is_none())?;
         ensure!(
             !workers.is_empty() || entrance.is_some(),
             "with --devices none, accept remote workers by --cluster"

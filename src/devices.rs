@@ -64,10 +64,16 @@ impl Args {
 
     /// One worker for each device. If there are several, their names are numbered.
     pub fn workers(&self, name: &str) -> Result<Vec<Worker>> {
+        self.workers_for(name, false)
+    }
+
+    /// For a model with `experts`, `auto` adds to any cards a CPU for those that do not fit them.
+    pub fn workers_for(&self, name: &str, experts: bool) -> Result<Vec<Worker>> {
         let devices = self.resolve()?;
+        let helped = experts && self.devices == "auto" && self.assumed.is_empty() && devices[0].is_card();
         let has_cpu = devices.iter().any(|device| matches!(device, Device::Cpu { .. }));
         ensure!(
-            has_cpu || self.threads.is_none(),
+            has_cpu || helped || self.threads.is_none(),
             "--threads has no effect, as this process has no CPU worker"
         );
         ensure!(!devices.is_empty() || self.memory.is_none(), "--memory has no effect with --devices none");
@@ -79,6 +85,10 @@ impl Args {
             };
             worker.with_context(|| format!("cannot use {device}"))
         };
-        devices.iter().enumerate().map(worker).collect()
+        let helper = helped.then(|| {
+            let cpu = Device::Cpu { threads: self.threads.map_or(Device::cores(), usize::from) };
+            Worker::new(format!("{name}-cpu"), cpu, None).context("cannot use the CPU")
+        });
+        devices.iter().enumerate().map(worker).chain(helper).collect()
     }
 }

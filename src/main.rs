@@ -25,7 +25,7 @@ use tracing_subscriber::EnvFilter;
 enum Command {
     /// Answer once, or chat in the terminal
     Run(run::Args),
-    /// Serve the OpenAI API
+    /// Serve the OpenAI, Anthropic and gRPC APIs, and a web page
     Serve(serve::Args),
     /// Lend this machine's devices to a coordinator
     Worker(worker::Args),

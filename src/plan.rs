@@ -39,8 +39,14 @@ fn describe(forecast: &Forecast) -> String {
     let Forecast { model, context, max_context, slots, snapshots, prefill_rows, .. } = forecast;
     let Forecast { prefill_tok_s, decode_tok_s, decode_tok_s_when_full, .. } = forecast;
     let reasons: String = forecast.reasons.iter().map(|reason| format!("\n{reason}")).collect();
+    let more = match max_context > context {
+        true => format!(
+            " --context could be up to {max_context}, perhaps with fewer requests at once or less speed."
+        ),
+        false => " That is the largest that would fit.".into(),
+    };
     format!(
-        "{model} fits, with a context of {context} tokens. The largest that would fit is {max_context}.\n\n{}\n\
+        "{model} fits, with a context of {context} tokens.{more}\n\n{}\n\
          Requests at once: {slots}. Snapshots of recurrent state: {snapshots}. Prompt tokens in a step: {prefill_rows}.\n\
          Predicted tokens a second: prefill {prefill_tok_s:.0}, decode {decode_tok_s:.1}, and \
          {decode_tok_s_when_full:.1} at the end of the context.{reasons}\n",

@@ -48,7 +48,7 @@ pub struct StageStatus {
     pub layers: Range<usize>,
     pub rank: usize,
     pub ranks: usize,
-    /// The part of each of those layers that it is meant to have.
+    /// Its part of those layers' weights.
     pub share: f64,
     /// As they are stored in the file, and how many of those have been loaded.
     pub weight_bytes: u64,
@@ -136,8 +136,8 @@ impl Assigner {
                     layers: stage.layers.clone(),
                     rank,
                     ranks: shard.ranks,
-                    share: group.parts.shares[rank],
                     weight_bytes: pieces.map(|piece| self.model.piece_bytes(&piece)).sum(),
+                    share: group.share(rank, &stage.layers),
                     held_weight_bytes: memory.weights as u64,
                     kv_bytes: memory.kv as u64,
                     state_bytes: memory.state as u64,
@@ -193,6 +193,7 @@ fn devices(members: &Members) -> Vec<Device> {
             hardware: first(&|other| named(&own.hardware, &other.device.hardware)),
             backend: first(&|other| other.device.sizes == own.sizes),
             part: own.part,
+            is_card: own.is_card,
             bandwidth,
             compute: own.compute.max(bandwidth),
             prefill_rows: own.prefill_rows as usize,

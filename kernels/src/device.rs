@@ -44,6 +44,10 @@ impl Device {
         System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
     }
 
+    pub fn is_card(self) -> bool {
+        !matches!(self, Self::Reference | Self::Cpu { .. })
+    }
+
     pub fn probe(self) -> Result<Probe> {
         match self {
             Self::Reference => Ok(Probe { compute: 1e9, ..host_probe("plain code", 1, 1e8) }),

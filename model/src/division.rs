@@ -31,6 +31,19 @@ struct Dealer<'a> {
     owed: Vec<f64>,
 }
 
+impl Division {
+    /// Whether ranks add up their results before block `index`, counting two blocks to a layer and then the output
+    /// head. They need not between two blocks that only the first rank has.
+    pub fn sums_before(&self, index: usize) -> bool {
+        let is_shared = |index: usize| match self.portions.get(index / 2) {
+            None => !self.vocabulary_shares.is_empty(),
+            Some(ranks) if index.is_multiple_of(2) => ranks[1..].iter().any(Portion::has_mixer),
+            Some(ranks) => ranks[1..].iter().any(|portion| !portion.width.is_empty()),
+        };
+        is_shared(index) || index.checked_sub(1).is_some_and(is_shared)
+    }
+}
+
 impl<'a> Dealer<'a> {
     fn new(shares: &'a [f64]) -> Self {
         Self { shares, owed: vec![0.0; shares.len()] }
@@ -122,14 +135,34 @@ impl Model {
         }
     }
 
+    /// For two ranks, of which the second has only the feed-forward blocks of the first `count` layers.
+    pub fn divide_by_blocks(&self, count: usize) -> Division {
+        let portions = |(index, layer): (usize, &Layer)| {
+            let whole = Portion::whole(layer);
+            let (mixer, rest) = (
+                Portion { width: 0..0, shared_width: 0..0, ..whole.clone() },
+                Portion { groups: 0..0, ..whole.clone() },
+            );
+            if index < count { vec![mixer, rest] } else { vec![whole, Portion { groups: 0..0, ..mixer }] }
+        };
+        Division {
+            portions: self.spec.layers.iter().enumerate().map(portions).collect(),
+            vocabulary_shares: Vec::new(),
+        }
+    }
+
     pub fn shard(&self, division: &Division, layers: Range<usize>, rank: usize) -> Shard {
         let last = layers.end == self.spec.layers.len();
+        let (ranks, blocks) = (division.portions[0].len(), 2 * layers.start..=2 * layers.end);
+        // A stage's first sum hands out its input.
+        let sum = |block| ranks > 1 && (block == 2 * layers.start || division.sums_before(block));
         Shard {
+            sums: blocks.map(sum).collect(),
             spec: self.spec.clone(),
             portions: division.portions[layers.clone()].iter().map(|ranks| ranks[rank].clone()).collect(),
             layers,
             rank,
-            ranks: division.portions[0].len(),
+            ranks,
             vocabulary_shares: if last { division.vocabulary_shares.clone() } else { Vec::new() },
         }
     }

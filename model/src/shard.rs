@@ -16,6 +16,8 @@ pub struct Shard {
     pub ranks: usize,
     /// One for each of `layers`.
     pub portions: Vec<Portion>,
+    /// Whether the ranks add up their results before each block, and after the last.
+    pub sums: Vec<bool>,
     /// Each rank's rows of the output head. If there are none, the first rank has them all.
     pub vocabulary_shares: Vec<usize>,
 }
@@ -43,9 +45,13 @@ impl Portion {
         Self { groups: 0..groups, members: 0..members, width: 0..width, shared_width: 0..shared_width }
     }
 
+    pub(crate) fn has_mixer(&self) -> bool {
+        !self.groups.is_empty() && !self.members.is_empty()
+    }
+
     pub fn mixer(&self, layer: &Layer) -> Option<Mixer> {
         let (groups, heads) = (self.groups.len(), self.groups.len() * self.members.len());
-        (heads > 0).then_some(match layer.mixer {
+        self.has_mixer().then_some(match layer.mixer {
             Mixer::Attention(whole) => Mixer::Attention(Attention { heads, kv_heads: groups, ..whole }),
             Mixer::Delta(whole) => Mixer::Delta(Delta { key_heads: groups, value_heads: heads, ..whole }),
         })
@@ -107,13 +113,15 @@ impl Shard {
     /// A stage of one rank.
     pub fn whole(spec: &ModelSpec, layers: Range<usize>) -> Self {
         let portions = spec.layers[layers.clone()].iter().map(Portion::whole).collect();
-        Self { spec: spec.clone(), layers, rank: 0, ranks: 1, portions, vocabulary_shares: Vec::new() }
+        let sums = vec![false; 2 * layers.len() + 1];
+        Self { spec: spec.clone(), layers, rank: 0, ranks: 1, portions, sums, vocabulary_shares: Vec::new() }
     }
 
     /// Whether its parts agree with each other, which one that was sent may not.
     pub fn is_sound(&self) -> bool {
         self.spec.layers.get(self.layers.clone()).is_some_and(|layers| layers.len() == self.portions.len())
             && !self.portions.is_empty()
+            && self.sums.len() == 2 * self.portions.len() + 1
             && self.rank < self.ranks
             && [0, self.ranks].contains(&self.vocabulary_shares.len())
     }

@@ -61,7 +61,8 @@ fn check(device: Device, formats: &[Format], tolerance: f32) {
         let whole = record.run(device, &model, model.spec());
         // The splits take turns among the formats.
         for (shares, share_head) in SPLITS.into_iter().skip(index % 2).step_by(2) {
-            let distance = distance(&record.run_split(device, &model, shares, share_head), &whole);
+            let distance =
+                distance(&record.run_split(device, &model, &model.divide(shares, share_head)), &whole);
             println!("{format} on {device}, split {shares:?}: {distance:.5} from unsplit");
             assert!(
                 distance <= tolerance,

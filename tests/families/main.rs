@@ -65,8 +65,9 @@ fn check(device: Device, family: &str, files: &[&str], tolerance: f32) {
         let from_transformers = distance(&whole, &record.expected());
         println!("{name}: {from_transformers:.5}");
         assert!(from_transformers <= tolerance, "{name} is {from_transformers} from transformers");
-        for (shares, share_head) in SPLITS {
-            let split = record.run_split(device, &model, shares, share_head);
+        let splits = SPLITS.map(|(shares, share_head)| (shares, model.divide(shares, share_head)));
+        for (shares, division) in splits.into_iter().chain([(&[][..], model.divide_by_blocks(1))]) {
+            let split = record.run_split(device, &model, &division);
             let distances = [distance(&split, &whole), distance(&split, &record.expected())];
             println!("{name}, split {shares:?}: {:.5} from unsplit", distances[0]);
             assert!(distances.iter().all(|&it| it <= tolerance), "{name}, split {shares:?}: {distances:?}");

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use serde::Deserialize;
 use tandem_kernels::{Device, Error, PageTables, Peers};
-use tandem_model::{Model, ModelSpec, Shard};
+use tandem_model::{Division, Model, ModelSpec, Shard};
 use tandem_step::{KvType, Limits, MAX_TOP_LOGPROBS, PAGE_TOKENS, Phase, Sampling, Sequence, Step};
 use tandem_worker::build_program;
 
@@ -93,15 +93,15 @@ impl Record {
         self.run_shard(device, model, &Shard::whole(spec, 0..spec.layers.len()), None).0
     }
 
-    /// What ranks with these shares give. They must agree on every sum.
-    pub fn run_split(&self, device: Device, model: &Model, shares: &[f64], share_head: bool) -> Found {
-        let division = &model.divide(shares, share_head);
+    /// What the ranks of a division give. They must agree on every sum.
+    pub fn run_split(&self, device: Device, model: &Model, division: &Division) -> Found {
         let mut ranks: Vec<_> = std::thread::scope(|scope| {
             let start = |peers: Channels| {
                 let shard = model.shard(division, 0..model.spec().layers.len(), peers.0);
                 scope.spawn(move || self.run_shard(device, model, &shard, Some(peers)))
             };
-            let threads: Vec<_> = Channels::between(shares.len()).into_iter().map(start).collect();
+            let threads: Vec<_> =
+                Channels::between(division.portions[0].len()).into_iter().map(start).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
         assert!(ranks.iter().all(|rank| !rank.1.is_empty() && rank.1 == ranks[0].1));

@@ -38,7 +38,8 @@ pub fn build_program(
         }),
         None => pass.program.input = (shard.rank == 0).then_some(residual),
     }
-    pass.sum("input".into());
+    let mut sums = shard.sums.iter().copied();
+    pass.sum("input".into(), sums.next());
     for (index, mixer, feed_forward) in shard.blocks() {
         let name = |part: &str| Layer::tensor_name(index, part);
         match mixer {
@@ -46,13 +47,13 @@ pub fn build_program(
             Some(Mixer::Delta(heads)) => pass.delta(&name, heads)?,
             None => (),
         }
-        pass.sum(name("mixer"));
+        pass.sum(name("mixer"), sums.next());
         match feed_forward {
             Some(FeedForward::Dense { width }) => pass.dense(&name, width)?,
             Some(FeedForward::Experts(experts)) => pass.experts(&name, experts)?,
             None => (),
         }
-        pass.sum(name("ffn"));
+        pass.sum(name("ffn"), sums.next());
     }
     if let Some(head) = shard.head() {
         let norm = pass.residual_norm(ModelSpec::HEAD_NORM, spec.logit_scale)?;
@@ -113,8 +114,8 @@ impl Pass<'_> {
         Ok(self.backend.load_matrix(&piece.name, Parts::Stacked(&[(self.fetch)(piece)?]))?)
     }
 
-    fn sum(&mut self, name: String) {
-        if self.shard.ranks > 1 {
+    fn sum(&mut self, name: String, needed: Option<bool>) {
+        if needed == Some(true) {
             self.program.ops.push(Op::Sum { name, residual: self.residual });
         }
     }

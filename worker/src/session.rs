@@ -84,6 +84,7 @@ impl Worker {
             compute: probe.compute,
             hardware: probe.hardware,
             part: probe.part,
+            is_card: device.is_card(),
             bus: Some(cluster::Link { latency: probe.bus.0, bandwidth: probe.bus.1 }),
             reserve: if memory.is_some() { 0 } else { probe.reserve },
             prefill_rows: probe.prefill_rows,

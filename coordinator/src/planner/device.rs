@@ -29,6 +29,7 @@ pub(crate) struct Device {
     pub backend: usize,
     /// How much of its hardware it keeps busy.
     pub part: f64,
+    pub is_card: bool,
     /// Bytes of weights, and operations of a prompt, a second.
     pub bandwidth: f64,
     pub compute: f64,
@@ -80,6 +81,7 @@ impl Planner<'_> {
             for &other in &ranks[..index] {
                 let (one, other) = (&self.devices[one], &self.devices[other]);
                 let link = one.bus.then(other.bus).then(network(Some(one), Some(other)));
+                let link = if one.is_card == other.is_card { link } else { link.then(HANDOVER) };
                 slowest.latency = slowest.latency.max(link.latency);
                 slowest.bandwidth = slowest.bandwidth.min(link.bandwidth / (ranks.len() - 1) as f64);
             }

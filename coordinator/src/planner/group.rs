@@ -23,6 +23,8 @@ pub(crate) enum Sharing {
     BySpeed,
     Between,
     ByMemory,
+    /// A card has everything but the experts of so many layers, which a CPU has.
+    Experts(usize),
 }
 
 pub(crate) struct Group {
@@ -37,8 +39,6 @@ pub(crate) struct Group {
 
 /// What depends only on the ranks' shares and backends.
 pub(crate) struct Parts {
-    /// They add up to one.
-    pub shares: Vec<f64>,
     pub division: Division,
     /// What the first rank reads for one token.
     pub streamed_bytes: f64,
@@ -66,8 +66,14 @@ pub(crate) struct Memory {
     pub scratch: f64,
 }
 
-/// Each rank's share and backend, and whether they share the head.
-type Shape = (Vec<(u8, usize)>, bool);
+/// Each rank's backend, and how the model is divided.
+type Shape = (Vec<usize>, Rule);
+
+#[derive(PartialEq, Eq, Hash)]
+enum Rule {
+    Shares { steps: Vec<u8>, share_head: bool },
+    Experts(usize),
+}
 
 /// The ranks, and how they share.
 type Choice = (Vec<usize>, Sharing);
@@ -82,6 +88,13 @@ pub(super) struct Groups {
 impl Memory {
     pub fn total(self) -> f64 {
         self.weights + self.kv + self.state + self.scratch
+    }
+}
+
+impl Parts {
+    /// The sums after these layers' blocks.
+    pub(super) fn sums(&self, layers: &Range<usize>) -> usize {
+        (2 * layers.start + 1..=2 * layers.end).filter(|&block| self.division.sums_before(block)).count()
     }
 }
 
@@ -104,6 +117,12 @@ impl Group {
             memory.weights += footprint.embedding.weight_bytes;
         }
         memory
+    }
+
+    /// A rank's part of these layers' weights.
+    pub fn share(&self, rank: usize, layers: &Range<usize>) -> f64 {
+        let weights = |(_, before): &(_, Vec<[f64; 3]>)| before[layers.end][0] - before[layers.start][0];
+        weights(&self.parts.footprints[rank]) / self.parts.footprints.iter().map(weights).sum::<f64>()
     }
 
     pub(super) fn times(&self, layers: &Range<usize>) -> Times {
@@ -157,22 +176,29 @@ impl Planner<'_> {
             let share = match sharing {
                 Sharing::BySpeed => speed,
                 Sharing::Between => speed.midpoint(memory),
-                Sharing::ByMemory => memory,
+                Sharing::ByMemory | Sharing::Experts(_) => memory,
             };
-            ((share * SHARE_STEPS).round().max(1.0) as u8, self.devices[device].backend)
+            (share * SHARE_STEPS).round().max(1.0) as u8
         };
         // Full logits never cross a link.
         let one_host = ranks.iter().all(|&rank| self.devices[rank].host() == self.devices[ranks[0]].host());
+        let rule = match sharing {
+            Sharing::Experts(layers) => Rule::Experts(layers),
+            _ => Rule::Shares { steps: ranks.iter().map(share).collect(), share_head: one_host },
+        };
         let mut known = self.groups.parts.borrow_mut();
-        let parts = known.entry((ranks.iter().map(share).collect(), one_host));
+        let parts = known.entry((ranks.iter().map(|&rank| self.devices[rank].backend).collect(), rule));
         parts.or_insert_with_key(|shape| Rc::new(self.divided(shape))).clone()
     }
 
-    fn divided(&self, (ranks, share_head): &Shape) -> Parts {
-        let total: f64 = ranks.iter().map(|rank| f64::from(rank.0)).sum();
-        let shares: Vec<_> = ranks.iter().map(|rank| f64::from(rank.0) / total).collect();
-        let division = self.model.divide(&shares, *share_head);
-        let footprint = |(rank, &(_, backend)): (usize, &(u8, usize))| {
+    fn divided(&self, (backends, rule): &Shape) -> Parts {
+        let division = match rule {
+            Rule::Shares { steps, share_head } => {
+                self.model.divide(&Vec::from_iter(steps.iter().map(|&steps| f64::from(steps))), *share_head)
+            }
+            Rule::Experts(layers) => self.model.divide_by_blocks(*layers),
+        };
+        let footprint = |(rank, &backend): (usize, &usize)| {
             let sizes = &self.devices[backend].sizes;
             let mut footprint = self.model.footprint(&division, rank, sizes, self.settings.kv);
             if rank == 0 && self.settings.speculate {
@@ -186,10 +212,10 @@ impl Planner<'_> {
             }
             (footprint, before)
         };
-        let footprints: Vec<_> = ranks.iter().enumerate().map(footprint).collect();
+        let footprints: Vec<_> = backends.iter().enumerate().map(footprint).collect();
         let Footprint { layers, head, .. } = &footprints[0].0;
         let streamed_bytes = layers.iter().flatten().chain([head]).map(|block| block.streamed_bytes).sum();
-        Parts { shares, division, streamed_bytes, footprints }
+        Parts { division, streamed_bytes, footprints }
     }
 
     /// Each block takes as long as its slowest rank, and then its sum.
@@ -213,12 +239,13 @@ impl Planner<'_> {
                 (slowest(&|all| &all.layers[index][0]), slowest(&|all| &all.layers[index][1]));
             let kernels =
                 BLOCK * if matches!(layer.feed_forward, FeedForward::Experts(_)) { 3.0 } else { 2.0 };
+            let sums = parts.sums(&(index..index + 1)) as f64;
             let Times { token, depth, step, row } = times[index];
             times.push(Times {
-                token: token + mixer.token + rest.token + kernels + 2.0 * sum,
+                token: token + mixer.token + rest.token + kernels + sums * sum,
                 depth: depth + mixer.depth,
-                step: step + mixer.step + rest.step + kernels + 2.0 * link.latency,
-                row: row + mixer.row + rest.row + 2.0 * self.row_bytes() / link.bandwidth,
+                step: step + mixer.step + rest.step + kernels + sums * link.latency,
+                row: row + mixer.row + rest.row + sums * self.row_bytes() / link.bandwidth,
             });
         }
         let logits = parts.division.vocabulary_shares.iter().max().map_or(0.0, |&rows| 4.0 * rows as f64);

@@ -6,7 +6,7 @@ use tandem_step::{DECODE_ROWS, Limits, PAGE_TOKENS, PREFILL_ALIGNMENT, Verify};
 
 use super::group::Sharing;
 use super::{Demand, Group, Plan, Planner, Stage, first_where};
-use crate::SLOTS;
+use crate::{SLOTS, Settings};
 
 /// The tokens of the request by whose time plans are compared.
 pub(super) const PROMPT: usize = 4096;
@@ -17,6 +17,8 @@ const STATE_SHARE: f64 = 25.0;
 const THRIFTS: [usize; 4] = [1, 2, 4, 16];
 /// With no context asked for, layers move to make room for a longer one if that costs no more than this.
 const ROOM_PRICE: f64 = 1.05;
+/// With no context asked for, the KV pool holds at most so many.
+const MOST_CONTEXTS: usize = 4;
 const BALANCING_ROUNDS: usize = 8;
 
 /// The devices of each stage.
@@ -51,6 +53,7 @@ impl Speed {
 /// Stages that are yet to be given their layers.
 pub(super) struct Pipeline<'a> {
     planner: &'a Planner<'a>,
+    order: Vec<Vec<usize>>,
     groups: Vec<Rc<Group>>,
     /// What each rank of each may use.
     memory: Vec<Vec<f64>>,
@@ -71,30 +74,29 @@ impl Planner<'_> {
         if order.len() > self.layers() || total < whole.weights / 3.0 || self.strangers(&used).is_some() {
             return None;
         }
-        let sharings = [Sharing::BySpeed, Sharing::Between, Sharing::ByMemory];
-        let sharings = &sharings[..if used.len() > order.len() { sharings.len() } else { 1 }];
-        let mut pipeline = Pipeline { planner: self, groups: Vec::new(), memory, limits: one };
+        let mut pipeline =
+            Pipeline { planner: self, order: order.into(), groups: Vec::new(), memory, limits: one };
         for thrift in THRIFTS {
             let (slots, snapshots) = self.states(total / STATE_SHARE / whole.state, thrift);
             let pages = demand.pages + self.settings.extra_pages;
-            pipeline.limits = Limits { rows: self.rows(&used, order.len(), thrift), pages, slots, snapshots };
-            for &sharing in sharings {
-                pipeline.groups = order.iter().map(|ranks| self.group(ranks, sharing)).collect();
-                if pipeline.cut(f64::INFINITY).is_some() {
-                    return Some(pipeline);
-                }
+            pipeline.limits = Limits { rows: self.rows(order, thrift), pages, slots, snapshots };
+            if pipeline.share_out() {
+                return Some(pipeline);
             }
         }
         None
     }
 
-    fn rows(&self, used: &[usize], stages: usize, thrift: usize) -> usize {
+    fn rows(&self, order: &Order, thrift: usize) -> usize {
         if self.settings.verify == Verify::Full {
             return DECODE_ROWS;
         }
-        let best = used.iter().map(|&device| self.devices[device].prefill_rows).min().unwrap_or(0);
+        let least =
+            order.iter().flatten().map(|&device| self.devices[device].prefill_rows).min().unwrap_or(0);
+        // Each expert has only a few of the rows.
+        let best = if self.offloads(order) { 4 * least } else { least };
         // Shorter chunks fill a pipeline sooner.
-        let rows = best / stages.min(2) / thrift / PREFILL_ALIGNMENT * PREFILL_ALIGNMENT;
+        let rows = best / order.len().min(2) / thrift / PREFILL_ALIGNMENT * PREFILL_ALIGNMENT;
         let pages = self.contexts()[1].div_ceil(PAGE_TOKENS) + self.settings.extra_pages;
         rows.clamp(DECODE_ROWS, pages * PAGE_TOKENS)
     }
@@ -112,6 +114,25 @@ impl Planner<'_> {
 }
 
 impl Pipeline<'_> {
+    /// Gives the ranks the fastest shares with which the model fits, if there are any.
+    fn share_out(&mut self) -> bool {
+        let (planner, layers) = (self.planner, self.planner.layers());
+        let sharings = if planner.offloads(&self.order) {
+            let card = |count| {
+                planner.group(&self.order[0], Sharing::Experts(count)).memory(0, &(0..layers), &self.limits)
+            };
+            vec![Sharing::Experts(first_where(1..layers, |count| card(count).total() <= self.memory[0][0]))]
+        } else if self.order.iter().any(|ranks| ranks.len() > 1) {
+            vec![Sharing::BySpeed, Sharing::Between, Sharing::ByMemory]
+        } else {
+            vec![Sharing::BySpeed]
+        };
+        sharings.into_iter().any(|sharing| {
+            self.groups = self.order.iter().map(|ranks| planner.group(ranks, sharing)).collect();
+            self.cut(f64::INFINITY).is_some()
+        })
+    }
+
     /// The fastest cut, with the context that then fits.
     pub fn plan(&self) -> Option<Plan> {
         let mut stages = self.cut(f64::INFINITY)?;
@@ -132,28 +153,47 @@ impl Pipeline<'_> {
             }
         }
         let (most, extra) = (self.planner.contexts()[1], self.planner.settings.extra_pages);
-        let overflows = |pages| {
-            let limits = Limits { pages, ..self.limits };
-            !stages.iter().zip(&self.memory).all(|(stage, memory)| fits(stage, memory, &limits))
-        };
+        let overflows = |pages| self.overflows(&stages, pages);
         let pages = first_where(self.limits.pages..most.div_ceil(PAGE_TOKENS) + extra + 1, overflows) - 1;
         let limits = Limits { pages, rows: self.limits.rows.min(pages * PAGE_TOKENS), ..self.limits };
         Some(Plan { stages, context: most.min((pages - extra) * PAGE_TOKENS), limits, speed })
     }
 
-    /// `plan` with its cuts moved for the longest context that costs little.
+    /// `plan` with its cuts and shares moved for the longest context that costs little.
     pub fn widened(mut self, mut plan: Plan) -> Plan {
         let (most, extra) = (self.planner.contexts()[1], self.planner.settings.extra_pages);
         let price = ROOM_PRICE * plan.speed.request_seconds();
         let mut beyond = most.div_ceil(PAGE_TOKENS) + extra + 1;
-        while self.groups.len() > 1 && plan.limits.pages + 1 < beyond {
+        while self.memory.concat().len() > 1 && plan.limits.pages + 1 < beyond {
             self.limits.pages = plan.limits.pages.midpoint(beyond);
-            match self.plan().filter(|wider| wider.speed.request_seconds() <= price) {
+            match self
+                .share_out()
+                .then(|| self.plan())
+                .flatten()
+                .filter(|wider| wider.speed.request_seconds() <= price)
+            {
                 Some(wider) => plan = wider,
                 None => beyond = self.limits.pages,
             }
         }
+        self.pooled(plan)
+    }
+
+    /// `plan` with pages for more requests, in half of what its cards would leave unused.
+    fn pooled(&self, mut plan: Plan) -> Plan {
+        let Settings { context, most_context, .. } = self.planner.settings;
+        let cards = self.order.iter().flatten().all(|&device| self.planner.devices[device].is_card);
+        if cards && context.is_none() && most_context.is_none() {
+            let own = plan.limits.pages;
+            let beyond = |more| self.overflows(&plan.stages, own + 2 * more);
+            plan.limits.pages += first_where(1..(MOST_CONTEXTS - 1) * own + 1, beyond) - 1;
+        }
         plan
+    }
+
+    fn overflows(&self, stages: &[Stage], pages: usize) -> bool {
+        let limits = Limits { pages, ..self.limits };
+        !stages.iter().zip(&self.memory).all(|(stage, memory)| fits(stage, memory, &limits))
     }
 
     fn step_seconds(&self, stage: &Stage) -> f64 {

@@ -70,18 +70,24 @@ impl Planner<'_> {
 
     fn why_ranks(&self, Stage { group, layers }: &Stage) -> Option<String> {
         let ranks = Some(&group.devices).filter(|ranks| ranks.len() > 1)?;
+        let (sums, each) = (group.parts.sums(layers), duration(self.sum_seconds(ranks)));
+        let sums = format!("A token needs {sums} sums between them, of {each} each.");
         let by = match group.sharing {
+            Sharing::Experts(count) => {
+                let (card, cpu) = (self.names(&ranks[..1]), self.names(&ranks[1..]));
+                return Some(format!(
+                    "The experts of {count} layers do not fit {card}, and run on {cpu}. {sums}"
+                ));
+            }
             Sharing::BySpeed => "their speeds",
             Sharing::Between => "their speeds and their memory",
             Sharing::ByMemory => "their memory",
         };
         Some(format!(
-            "{} share each of layers {}-{}, in proportion to {by}. A token needs {} sums between them, of {} each.",
+            "{} share each of layers {}-{}, in proportion to {by}. {sums}",
             self.names(ranks),
             layers.start,
             layers.end - 1,
-            2 * layers.len(),
-            duration(self.sum_seconds(ranks))
         ))
     }
 

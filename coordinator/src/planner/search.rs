@@ -6,8 +6,10 @@
 
 use std::collections::HashMap;
 
-use super::pipeline::Order;
-use super::{Demand, Plan, Planner, Split};
+use tandem_model::FeedForward;
+
+use super::pipeline::{Order, Pipeline};
+use super::{Demand, Device, Plan, Planner, Split};
 
 /// A plan takes the place of an earlier one if it needs less than this of its time.
 pub(super) const WORTHWHILE: f64 = 0.98;
@@ -60,7 +62,7 @@ impl Planner<'_> {
     }
 
     /// `stages`, fastest last, as it takes the output head. Failing that, the roomiest take the head and the embedding.
-    pub(super) fn fitted(&self, stages: &Order, demand: Demand) -> Option<super::pipeline::Pipeline<'_>> {
+    pub(super) fn fitted(&self, stages: &Order, demand: Demand) -> Option<Pipeline<'_>> {
         let mut order = stages.to_vec();
         order.sort_by(|a, b| self.bandwidth(a).total_cmp(&self.bandwidth(b)));
         self.pipeline(&order, demand).or_else(|| {
@@ -98,7 +100,18 @@ impl Planner<'_> {
         self.rank_by_speed(&mut singles);
         grow(&singles, trial);
 
-        // Only devices of one kind share layers: all of them, or those of one host.
+        let fastest = |wanted: &dyn Fn(&Device) -> bool| {
+            singles.iter().map(|it| it[0]).find(|&it| wanted(&self.devices[it]))
+        };
+        if let Some(card) = fastest(&|device| device.is_card)
+            && let Some(cpu) =
+                fastest(&|device| !device.is_card && device.host() == self.devices[card].host())
+            && self.offloads(&[vec![card, cpu]])
+        {
+            trial(&[vec![card, cpu]]);
+        }
+
+        // Otherwise only devices of one kind share layers: all of them, or those of one host.
         let (mut stages, mut left) = (Vec::new(), singles.concat());
         let kind = |device: usize| (self.devices[device].backend, self.devices[device].host());
         let alike = Vec::from_iter(left.iter().copied().filter(|&device| kind(device).0 == kind(left[0]).0));
@@ -117,6 +130,13 @@ impl Planner<'_> {
             self.rank_by_speed(&mut stages);
             grow(&stages, trial);
         }
+    }
+
+    /// Whether `order` is a card with a CPU for the experts that do not fit it.
+    pub(super) fn offloads(&self, order: &Order) -> bool {
+        let experts = matches!(self.model.spec().layers[0].feed_forward, FeedForward::Experts(_));
+        let kinds = || order[0].iter().map(|&device| self.devices[device].is_card);
+        experts && self.settings.split == Split::Auto && order.len() == 1 && kinds().eq([true, false])
     }
 
     /// Fastest first, counting the way to each.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
-use tandem_model::{Attention, FeedForward, Format, Layer, Mixer, Model, ModelSpec, Rope};
+use tandem_model::{Attention, Experts, FeedForward, Format, Layer, Mixer, Model, ModelSpec, Rope};
 use tandem_proto::cluster::{Device, Link};
 
 use crate::members::{Member, Members};
@@ -16,7 +16,9 @@ const WIFI: Link = Link { latency: 3e-3, bandwidth: 20e6 };
 const FIBRE: Link = Link { latency: 10e-6, bandwidth: 5e9 };
 
 /// 4.2 GiB, and a GiB of KV for 8,192 tokens.
-static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
+static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| model(FeedForward::Dense { width: 14_336 }));
+
+fn model(feed_forward: FeedForward) -> Arc<Model> {
     let (bias, head_norms, gated) = (false, false, false);
     let mixer = Mixer::Attention(Attention {
         heads: 32,
@@ -38,12 +40,12 @@ static MODEL: LazyLock<Arc<Model>> = LazyLock::new(|| {
         residual_scale: 1.0,
         logit_scale: 1.0,
         tied: false,
-        layers: vec![Layer { mixer, feed_forward: FeedForward::Dense { width: 14_336 } }; 32],
+        layers: vec![Layer { mixer, feed_forward }; 32],
     };
     Arc::new(
         Model::synthetic(spec, |_| Format::Q4_K, |_, _| unreachable!("a plan reads no weights")).unwrap(),
     )
-});
+}
 
 /// On host number `host`, with so many GB/s.
 fn worker(host: u8, link: Link, gibibytes: f64, bandwidth: f64) -> Member {
@@ -65,13 +67,13 @@ fn local(gibibytes: f64, bandwidth: f64) -> Member {
     worker(0, GIGABIT, gibibytes, bandwidth)
 }
 
-fn plan_with(workers: &[Member], settings: &Settings) -> Forecast {
+fn plan_with(model: &Arc<Model>, workers: &[Member], settings: &Settings) -> Forecast {
     let named = |(id, member): (u64, &Member)| (id, Member { name: format!("w{id}"), ..member.clone() });
-    Forecast::of(&MODEL, settings, &Members((0..).zip(workers).map(named).collect()))
+    Forecast::of(model, settings, &Members((0..).zip(workers).map(named).collect()))
 }
 
 fn plan(workers: &[Member], split: Split, context: Option<usize>) -> Forecast {
-    plan_with(workers, &Settings { split, context, ..Settings::default() })
+    plan_with(&MODEL, workers, &Settings { split, context, ..Settings::default() })
 }
 
 /// Such as "w1 0-16, w0 16-32".
@@ -111,7 +113,7 @@ fn a_slow_device_is_used_only_when_needed_or_asked_for() {
     assert_eq!(seats(&plan(&workers(24.0), Split::Auto, None)), "w0 0-32");
     assert_eq!(seats(&plan(&workers(24.0), Split::Layers, None)), "w1 0-1, w0 1-32");
     let needed = plan(&workers(6.0), Split::Auto, Some(32_768));
-    assert_eq!(seats(&needed), "w1 0-10, w0 10-32");
+    assert_eq!(seats(&needed), "w1 0-9, w0 9-32");
     assert_reason(&needed, "On w1 alone it would take");
 }
 
@@ -120,7 +122,7 @@ fn shares_follow_speed_unless_memory_forbids() {
     let share = |gibibytes| plan(&[local(gibibytes, 900.0), local(4.0, 300.0)], Split::Tensor, Some(16_384));
     let of_the_fast = |plan: Forecast| plan.stages.iter().find(|seat| seat.worker == "w0").unwrap().share;
     assert!((of_the_fast(share(8.0)) - 0.75).abs() < 0.02);
-    assert!(of_the_fast(share(4.0)) < 0.6);
+    assert!(of_the_fast(share(4.0)) < 0.65);
 }
 
 #[test]
@@ -156,6 +158,40 @@ fn a_refusal_gives_the_exact_shortfall_and_context() {
         |gibibytes, context| plan(&[local(gibibytes, 100.0)], Split::Auto, context).refusal.unwrap();
     assert!(refusal(4.0, None).contains("add a device"));
     assert!(refusal(99.0, Some(70_000)).contains("65536"));
+}
+
+#[test]
+fn experts_that_do_not_fit_a_card_run_on_its_cpu() {
+    let model = model(FeedForward::Experts(Experts { count: 64, used: 4, width: 1024, shared_width: None }));
+    let plan = |gibibytes| {
+        let mut card = local(gibibytes, 900.0);
+        card.device.is_card = true;
+        plan_with(
+            &model,
+            &[card, local(32.0, 50.0)],
+            &Settings { context: Some(32_768), ..Settings::default() },
+        )
+    };
+    assert_eq!(seats(&plan(24.0)), "w0 0-32");
+    let small = plan(11.0);
+    assert_eq!(seats(&small), "w0 0-32, w1 0-32");
+    assert_reason(&small, "do not fit w0, and run on w1");
+    let [card, cpu] = &small.stages[..] else { unreachable!() };
+    // A layer's experts take 432 MiB.
+    assert!(cpu.kv_bytes == 0 && card.offered_bytes - card.planned_bytes < 432 << 20);
+}
+
+#[test]
+fn a_card_with_room_has_pages_for_several_contexts() {
+    let kv_contexts = |is_card, context| {
+        let mut worker = local(80.0, 900.0);
+        worker.device.is_card = is_card;
+        plan(&[worker], Split::Auto, context).stages[0].kv_bytes / (8 * GIB)
+    };
+    assert_eq!(
+        [kv_contexts(true, None), kv_contexts(false, None), kv_contexts(true, Some(65_536))],
+        [4, 1, 1]
+    );
 }
 
 fn any_worker(rng: &mut Rng, hosts: u8) -> Member {
