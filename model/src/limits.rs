@@ -51,7 +51,10 @@ pub(crate) fn check(spec: &ModelSpec) -> Result<()> {
 
 fn check_mixer(mixer: Mixer) -> Result<()> {
     let (heads, shared, what) = match mixer {
-        Mixer::Attention(Attention { heads, kv_heads, head_dim, scale, .. }) => {
+        Mixer::Attention(Attention { heads, kv_heads, head_dim, scale, bias, gated, .. }) => {
+            if bias && gated {
+                return Err(Error::Unsupported("gated attention with a bias".into()));
+            }
             check_head_dim(head_dim)?;
             check_scale("attention", scale)?;
             (heads, kv_heads, "key-value")

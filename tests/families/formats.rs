@@ -22,7 +22,7 @@ fn model(format: Format) -> Model {
         heads: 8,
         kv_heads: 2,
         head_dim: 128,
-        bias: true,
+        bias: false,
         head_norms: true,
         gated: true,
         scale: 0.09,
