@@ -42,7 +42,7 @@ pub struct Scratch {
     pub expert: [f64; 2],
     /// Rows of scratch that each expert wastes.
     pub expert_rows: f64,
-    /// These two are for one row of a decode step: a logit that it makes, gathers from the ranks, and draws from.
+    /// These two are for one row of a decode step: a logit that it makes, that any rank makes, and that it draws from.
     pub logit: [f64; 3],
     pub decode_query: f64,
     /// For the whole backend.
@@ -210,7 +210,7 @@ impl Model {
         let Scratch { sum, logit: [made, gathered, drawn], .. } = sizes.scratch;
         let others = (division.portions[0].len() - 1) as f64;
         let sums = (others.min(1.0) * sum[0] + others * sum[1]) * sizes.columns(hidden) as f64;
-        let whole = drawn + if division.vocabulary_shares.is_empty() { 0.0 } else { gathered };
+        let gathered = gathered * division.vocabulary_shares.iter().sum::<usize>() as f64;
         Footprint {
             layers,
             embedding: table(ModelSpec::EMBEDDING, all),
@@ -218,7 +218,7 @@ impl Model {
             tied: self.spec.tied && share == vocab,
             row_scratch: row_scratch + sums,
             scratch,
-            head_scratch: DECODE_ROWS as f64 * (made * share as f64 + whole * all as f64),
+            head_scratch: DECODE_ROWS as f64 * (made * share as f64 + gathered + drawn * all as f64),
         }
     }
 

@@ -5,7 +5,7 @@ use tandem_kernels::Device;
 use tandem_model::Model;
 
 use crate::pass::{Found, Record, distance};
-use crate::{FAST_TOLERANCE, fixture, is_absent};
+use crate::{FAST_TOLERANCE, fixture, open};
 
 const CHUNK: usize = 4096;
 
@@ -23,7 +23,7 @@ fn token(position: usize) -> u32 {
 }
 
 fn check(device: Device) {
-    if is_absent(device, "depth") {
+    if open(device, "depth").is_none() {
         return;
     }
     let Expected { prompt, logprobs } =

@@ -8,7 +8,7 @@ use tandem_model::{
 };
 
 use crate::pass::{Record, distance};
-use crate::{FAST_TOLERANCE, REFERENCE_TOLERANCE, SPLITS, is_absent};
+use crate::{FAST_TOLERANCE, REFERENCE_TOLERANCE, SPLITS, open};
 
 fn noise(weight: &Weight, format: Format) -> Tensor {
     let mut hasher = DefaultHasher::new();
@@ -52,7 +52,7 @@ fn model(format: Format) -> Model {
 }
 
 fn check(device: Device, formats: &[Format], tolerance: f32) {
-    if is_absent(device, "quantized splits") {
+    if open(device, "quantized splits").is_none() {
         return;
     }
     let record = Record::of([3, 14, 15, 92, 65].chunks(5), &[35, 89]);

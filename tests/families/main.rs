@@ -10,9 +10,7 @@ mod pass;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use pass::Record;
 use pass::{Record, distance};
-use tandem_kernels::Device;
 use tandem_kernels::{Backend, Device};
 use tandem_model::{FeedForward, Mixer, Model, ModelSpec, Rope};
 
@@ -42,22 +40,13 @@ fn open(device: Device, subject: &str) -> Option<Box<dyn Backend>> {
     }
 }
 
-/// Says so if the device is not there.
-fn is_absent(device: Device, what: &str) -> bool {
-    let Err(error @ tandem_kernels::Error::Unavailable(_)) = device.open() else { return false };
-    // Written past the harness, which captures `eprintln!`.
-    std::io::stderr().write_all(format!("{what} on {device} skipped: {error}\n").as_bytes()).unwrap();
-    true
-}
-
 /// A tensor split must be as near to the unsplit model as that must be to transformers, and as near to transformers.
 fn check(device: Device, family: &str, files: &[&str], tolerance: f32) {
-    if is_absent(device, family) {
+    if open(device, family).is_none() {
         return;
     }
     let record = Record::read(&fixture(family, "expected.json"));
     for file in [""].iter().chain(files) {
-        let Some(mut backend) = open(device, family) else { return };
         let path = fixture(family, file);
         let model = Model::open(&path).unwrap_or_else(|error| panic!("{error}"));
         let (whole, name) =

@@ -30,7 +30,7 @@ impl Cpu {
                 expert_rows: 0.0,
                 logit: [4.0, 4.0, 0.0],
                 decode_query: 4.0 * 36.0,
-                fixed: 0.0,
+                fixed: f64::from(1 << 18),
             },
         }
     }

@@ -55,7 +55,7 @@ fn sizes() -> Sizes {
             value: chunked(VALUE_CHUNK_BYTES) + 4.0,
             expert: [2.0 + 4.0, 2.0],
             expert_rows: 8.0,
-            logit: [4.0, 4.0 + 4.0, 4.0 + 8.0],
+            logit: [4.0, 0.0, 16.0],
             decode_query: 4.0 * 32.0,
             fixed: f64::from(8 << 20),
         },
