@@ -1,7 +1,6 @@
 //! An opened model: its spec, and tensors that have been checked against it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
@@ -104,16 +103,6 @@ impl Model {
 
     pub fn format(&self, name: &str) -> Option<Format> {
         self.recipes.get(name).map(|recipe| recipe.format)
-    }
-
-    /// The size of the tensors that a stage with these layers needs.
-    pub fn weight_bytes(&self, layers: Range<usize>) -> u64 {
-        self.spec.weights(layers).iter().map(|weight| self.tensor_bytes(&weight.name)).sum()
-    }
-
-    /// The size of what [`Model::tensor`] gives, or zero if there is none of that name.
-    pub fn tensor_bytes(&self, name: &str) -> u64 {
-        self.recipes.get(name).map_or(0, |recipe| recipe.size as u64)
     }
 
     /// BLAKE3 over the names and bytes of all stored tensors, in hexadecimal. It reads the whole model.

@@ -85,10 +85,15 @@ fn a_head_is_tied_only_if_it_is_the_embedding() {
 }
 
 #[test]
-fn weight_bytes_count_a_tied_head_once() {
+fn a_shard_has_a_tied_head_once() {
+    let bytes = |model: tandem_model::Model| -> u64 {
+        let pieces = tandem_model::Shard::whole(model.spec(), 0..1).pieces();
+        pieces.iter().map(|piece| model.piece_bytes(piece)).sum()
+    };
     let file = Gguf::llama(2, 2);
     let stored: usize = file.tensors.values().map(|tensor| tensor.bytes.len()).sum();
-    assert_eq!(file.open().unwrap().weight_bytes(0..1), stored as u64);
+    assert_eq!(bytes(file.open().unwrap()), stored as u64);
     let untied = file.tensor("output.weight", Stored::zeros(&[2, 4])).open().unwrap();
-    assert_eq!(untied.weight_bytes(0..1), stored as u64 + untied.tensor_bytes(ModelSpec::EMBEDDING));
+    let head = untied.tensor(ModelSpec::EMBEDDING).unwrap().bytes().len();
+    assert_eq!(bytes(untied), (stored + head) as u64);
 }

@@ -60,7 +60,11 @@ impl Case {
     fn check(&self, name: &str, model: Result<Model>, factor: f32) -> Format {
         let model = model.unwrap_or_else(|error| panic!("{name}: {error}"));
         let tensor = model.tensor(DOWN).unwrap();
-        assert_eq!(model.tensor_bytes(DOWN), tensor.bytes().len() as u64, "{name}");
+        assert_eq!(
+            model.piece_bytes(&tandem_model::Piece { name: DOWN.into(), cut: tandem_model::Cut::Whole }),
+            tensor.bytes().len() as u64,
+            "{name}"
+        );
         let found: Vec<_> = tensor.decode().into_iter().step_by(self.step).collect();
         assert_eq!(found.len(), self.expected.len(), "{name}");
         for (found, expected) in found.into_iter().zip(&self.expected) {

@@ -109,7 +109,13 @@ fn survives(model: Result<Model>) -> bool {
     for weight in model.spec().weights(0..model.spec().layers.len()) {
         if let Ok(tensor) = model.tensor(&weight.name) {
             assert_eq!((tensor.rows(), tensor.columns()), (weight.rows, weight.columns));
-            assert_eq!(tensor.bytes().len() as u64, model.tensor_bytes(&weight.name));
+            assert_eq!(
+                tensor.bytes().len() as u64,
+                model.piece_bytes(&tandem_model::Piece {
+                    name: weight.name.clone(),
+                    cut: tandem_model::Cut::Whole
+                })
+            );
         }
     }
     true
