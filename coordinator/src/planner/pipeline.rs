@@ -74,10 +74,11 @@ impl Planner<'_> {
         if order.len() > self.layers() || total < whole.weights / 3.0 || self.strangers(&used).is_some() {
             return None;
         }
+        let for_states = if self.offloads(order) { memory[0][0] } else { total } / STATE_SHARE;
         let mut pipeline =
             Pipeline { planner: self, order: order.into(), groups: Vec::new(), memory, limits: one };
         for thrift in THRIFTS {
-            let (slots, snapshots) = self.states(total / STATE_SHARE / whole.state, thrift);
+            let (slots, snapshots) = self.states(for_states / whole.state, thrift);
             let pages = demand.pages + self.settings.extra_pages;
             pipeline.limits = Limits { rows: self.rows(order, thrift), pages, slots, snapshots };
             if pipeline.share_out() {
