@@ -35,7 +35,9 @@ impl Input {
         let large = 2.0 * (dot(&peaks, &peaks) / peaks.len() as f32).sqrt();
         let variances = values.chunks(GROUP).zip(peaks).map(|(group, peak)| {
             let step = if bytes { peak.min(large) / 127.0 } else { 0.0 };
-            let squares = dot(group, group) + GROUP as f32 * HALF_SMALLEST.powi(2);
+            // A group's scale and offset are rounded once for all of its weights, so that error goes by the inputs' sum.
+            let shared = group.iter().sum::<f32>().powi(2);
+            let squares = dot(group, group) + shared + GROUP as f32 * HALF_SMALLEST.powi(2);
             [squares * HALF_ROUNDING.powi(2), step * step / 12.0]
         });
         Self { variances: variances.collect(), values }
@@ -157,4 +159,16 @@ impl Judge<'_> {
 /// Compares what was added to `before`, which may be far larger and round it a few times.
 fn added([before, after]: [f32; 2], wanted: Wanted) -> (f32, Wanted) {
     (after - before, Wanted { tolerance: wanted.tolerance + 8.0 * f32::EPSILON * before.abs(), ..wanted })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inputs_of_one_sign_do_not_make_a_rounded_offset_an_error() {
+        let (input, weights) = (Input::new(vec![1.0; 256], false), [1.0, -1.0].repeat(128));
+        let rounded: Vec<f32> = weights.iter().map(|weight| weight + HALF_ROUNDING).collect();
+        assert!(!Finding::of([(dot(&rounded, &input.values), input.times(&weights, true))]).failed());
+    }
 }
