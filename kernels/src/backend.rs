@@ -53,9 +53,7 @@ pub trait Backend: Send {
     fn load_vector(&mut self, name: &str, values: &[f32]) -> Result<Vector>;
 
     /// Makes this one rank of a tensor split, before [`Backend::prepare`], which all ranks then call together.
-    fn join(&mut self, _peers: Box<dyn Peers>) -> Result<()> {
-        Err(Error::Unsupported("a tensor split".into()))
-    }
+    fn join(&mut self, peers: Box<dyn Peers>) -> Result<()>;
 
     /// Takes the one program that this backend will run, after all of its weights are loaded.
     fn prepare(&mut self, program: Program, limits: Limits) -> Result<()>;
@@ -77,14 +75,10 @@ pub trait Backend: Send {
 
     /// Names the code that runs operation `op` on so many rows, or draws. Operations that run the same code have the
     /// same name, and above [`tandem_step::DECODE_ROWS`] the count makes no difference.
-    fn kernel(&self, _op: usize, _phase: Phase, _rows: usize) -> String {
-        String::new()
-    }
+    fn kernel(&self, op: usize, phase: Phase, rows: usize) -> String;
 
     /// Runs these operations in this phase by plain code from now on. No batch may be in flight.
-    fn use_plain(&mut self, _ops: &[usize], _phase: Phase) -> Result<()> {
-        Err(Error::Unsupported("a plain kernel".into()))
-    }
+    fn use_plain(&mut self, ops: &[usize], phase: Phase) -> Result<()>;
 
     /// Whether it may round a quantized matrix's inputs, in groups of 32, to steps of a 127th of the group's peak
     /// or of twice the RMS of the row's peaks, whichever is less. Audits otherwise hold it to f16.
@@ -92,7 +86,7 @@ pub trait Backend: Send {
         false
     }
 
-    /// The bytes that it holds on the device.
+    /// The bytes that it holds on the device, or zero if it does not count them.
     fn allocated(&self) -> u64 {
         0
     }
