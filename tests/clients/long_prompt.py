@@ -50,7 +50,10 @@ def main() -> None:
     files = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("*/src/**/*.rs")])
     text = "".join(file.read_text(encoding="utf-8") for file in files)
     with serving(*sys.argv[1:], "--speculate", "off") as server, ThreadPoolExecutor() as pool:
-        text = text[: len(text) * TOKENS // count(server, chat(text, 1))[0]]
+        # The tokenizer remembers words, so only this call meets them for the first time.
+        total, cold = count(server, chat(text, 1))
+        print(f"{total} new tokens: {cold:.3f} s")
+        text = text[: len(text) * TOKENS // total]
         for turns in [1, 2001]:
             tokens, seconds = zip(*(count(server, chat(text, turns)) for _ in range(RUNS)), strict=True)
             print(f"{tokens[0]} tokens in {turns} messages: median {statistics.median(seconds):.3f} s")
