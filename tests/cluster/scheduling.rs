@@ -136,9 +136,13 @@ fn a_trained_head_guesses_right() {
         serde_json::from_slice(&std::fs::read(format!("{TRAINED}/drafts.json")).unwrap()).unwrap();
     let (prompt, rest) = record["text"].as_str().unwrap().split_at(20);
     let server = Server::ready(TRAINED, "--devices cpu,cpu --threads 1 --split layers");
-    let answer = server.complete(&json!({"prompt": prompt, "temperature": 0, "max_tokens": rest.len()}));
-    assert_eq!(answer["choices"][0]["text"], rest);
-    let [guessed, accepted] =
-        ["guessed", "accepted"].map(|kind| server.metric(&format!("tandem_{kind}_tokens_total")));
-    assert!(accepted > 0.9 * guessed, "{accepted} of {guessed}");
+    let recite = |tokens: usize| {
+        let answer = server.complete(&json!({"prompt": prompt, "temperature": 0, "max_tokens": tokens}));
+        assert_eq!(answer["choices"][0]["text"], rest[..tokens]);
+    };
+    // Only the first draft's length does not depend on how busy the machine is.
+    recite(5);
+    let counts = ["guessed", "accepted"].map(|kind| server.metric(&format!("tandem_{kind}_tokens_total")));
+    assert_eq!(counts, [3.0, 3.0]);
+    recite(rest.len());
 }

@@ -13,6 +13,7 @@ mod process;
 #[allow(dead_code)]
 #[path = "../cluster/server.rs"]
 mod server;
+mod speculation;
 mod speed;
 #[allow(dead_code)]
 #[path = "../cluster/tiny.rs"]

@@ -7,7 +7,8 @@ const DEPTH: usize = 5;
 /// That a guess is right if all before it are, until drafts show otherwise.
 const FIRST_CHANCE: f64 = 0.7;
 const LEARNING_RATE: f64 = 0.05;
-/// A head that has stopped paying is tried again after some hundred tokens, as the text may have changed.
+/// A head that has stopped paying is tried again after some hundred tokens, as the text or the load may
+/// have changed.
 const FORGETTING_RATE: f64 = 0.001;
 
 /// The head's latest draft for one request.
@@ -50,6 +51,7 @@ impl HeadRecord {
     /// Scores a draft against the tokens that have come since, whether or not it was used.
     pub fn score(&mut self, proposal: Proposal, tokens: &[u32]) {
         self.chances.iter_mut().for_each(|chance| *chance += FORGETTING_RATE * (FIRST_CHANCE - *chance));
+        self.seconds *= 1.0 - FORGETTING_RATE;
         let pairs = proposal.tokens.iter().zip(&tokens[proposal.position..]);
         for (chance, (guess, token)) in self.chances.iter_mut().zip(pairs) {
             *chance += LEARNING_RATE * (f64::from(guess == token) - *chance);
@@ -59,10 +61,9 @@ impl HeadRecord {
         }
     }
 
-    /// The first run of a kernel is slow, and a host has hiccups, so a time counts at once only if it is shorter.
-    pub fn time(&mut self, seconds: f64) {
-        let longer = seconds.min(2.0 * self.seconds) - self.seconds;
-        self.seconds =
-            if self.seconds == 0.0 || longer < 0.0 { seconds } else { self.seconds + 0.25 * longer };
+    /// The first run of a kernel is slow, and a host has hiccups, so one time moves the estimate only so far.
+    /// `step` is what the model itself takes.
+    pub fn time(&mut self, seconds: f64, step: f64) {
+        self.seconds += 0.25 * (seconds.min(2.0 * self.seconds + 0.1 * step) - self.seconds);
     }
 }

@@ -54,7 +54,7 @@ impl Scheduler {
             Phase::Decode => self.decode_cost.note(rows, since(flight.sent)),
         }
         if let Some(length @ 1..) = drafts.tokens.iter().map(Vec::len).max() {
-            self.head.time(drafts.time.as_secs_f64() / length as f64);
+            self.head.time(drafts.time.as_secs_f64() / length as f64, self.decode_cost.of(1));
         }
     }
 
