@@ -4,6 +4,10 @@ use std::collections::BTreeMap;
 
 use tandem_step::PREFILL_ALIGNMENT;
 
+use super::Shape;
+
+/// No chunk that was sized to the deadline is expected to take less, over all stages.
+const SHORT_CHUNK: f64 = 0.02;
 /// Prompt rows this close in depth share a measurement.
 const DEPTH_BAND: usize = 1024;
 /// Where nothing is measured yet, attention at this depth is taken to cost as much as the rest of a row.
@@ -54,10 +58,12 @@ impl DecodeCost {
 pub(super) struct PrefillCost(BTreeMap<usize, f64>);
 
 impl PrefillCost {
-    pub fn note(&mut self, rows: usize, depth: usize, seconds: f64) {
-        let (band, row) = (depth / DEPTH_BAND, seconds / rows as f64);
-        // A step of a few rows takes as long as reading the weights, which says nothing of rows.
-        if rows >= PREFILL_ALIGNMENT || self.0.is_empty() {
+    pub fn note(&mut self, rows: usize, depth: usize, seconds: f64, shape: &Shape) {
+        let (band, row, known) = (depth / DEPTH_BAND, seconds / rows as f64, self.row(depth));
+        // The short end of a prompt takes as long as reading the weights and the cache, which says nothing of rows.
+        // Counting it would shrink the next chunks, and so make their rows slower still.
+        let full = 2 * rows >= shape.rows || known * (rows * shape.stages) as f64 >= SHORT_CHUNK;
+        if self.0.is_empty() || rows >= PREFILL_ALIGNMENT && (full || row < known) {
             self.0.entry(band).and_modify(|known| *known = known.midpoint(row)).or_insert(row);
         }
     }

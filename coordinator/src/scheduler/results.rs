@@ -47,7 +47,9 @@ impl Scheduler {
         let since = |start: Duration| (now - start).saturating_sub(drafts.time).as_secs_f64();
         let (rows, depth) = flight.size();
         match flight.phase {
-            Phase::Prefill => return self.prefill_cost.note(rows, depth, (now - began).as_secs_f64()),
+            Phase::Prefill => {
+                return self.prefill_cost.note(rows, depth, (now - began).as_secs_f64(), &self.shape);
+            }
             Phase::Decode if self.shape.stages == 1 => self.decode_cost.note(rows, since(began)),
             Phase::Decode if flight.behind_prefill => (),
             // The whole trip, links and all, is what a right guess saves.
