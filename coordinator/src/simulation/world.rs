@@ -319,10 +319,16 @@ impl World {
         };
         let since = self.incidents.iter().filter(|(time, _)| *time >= client.last_heard());
         let count = |kind: &str| since.clone().filter(|(_, incident)| incident.kind == kind).count();
+        // A scored prompt's replay may release tokens before it has passed the rows that were not finite.
+        let overflows = self
+            .incidents
+            .iter()
+            .filter(|(time, incident)| incident.kind == "not_finite" && *time >= client.times[0]);
+        let again = if client.wish.scored { overflows.count() } else { count("not_finite") } > 1;
         let reasons = [
             ("repairs in a row", since.clone().count() >= 7),
             ("may be wrong", count("kernel") > 0 && client.times.len() > 1),
-            ("not finite", client.wish.prompt.contains(&POISON) || count("not_finite") > 1),
+            ("not finite", client.wish.prompt.contains(&POISON) || again),
             ("short of workers", self.now >= self.last_ready + Duration::from_secs(60)),
             ("context of only", client.tokens.len().max(client.wish.prompt.len()) >= context),
         ];
