@@ -167,7 +167,8 @@ impl Widths {
             (4.0, padded(&self.projections) + count),
             (operand, padded(&self.operands)),
             (input[0], self.inputs[0]),
-            (input[1], self.inputs[1]),
+            // A row is staged once for each expert that it takes.
+            (input[1], self.inputs[1].max(choices * hidden.max(width))),
             (query, self.queries),
             (key, self.keys),
             (value, self.values),

@@ -33,10 +33,12 @@ fn request(index: usize) -> Request {
         logprobs: Some(2),
         ..Sampling::GREEDY
     };
+    // The first few start together, and between them outgrow a tight pool whatever their pace.
+    let answer = if index < 4 { 160 } else { 80 };
     Request {
         boundaries: vec![shared, prompt.len()],
         score_prompt: index == 5,
-        ..Request::new(prompt, Some(80), sampling)
+        ..Request::new(prompt, Some(answer), sampling)
     }
 }
 

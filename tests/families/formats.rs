@@ -59,6 +59,10 @@ fn check(device: Device, formats: &[Format], tolerance: f32) {
     for (index, &format) in formats.iter().enumerate() {
         let model = model(format);
         let whole = record.run(device, &model, model.spec());
+        // Inputs that are rounded to 8 bits fall differently in each run, and either may be that far from the truth.
+        let rounds = matches!(device, Device::Cpu { .. }) && format.block_values() > 1;
+        let rounding = rounds.then(|| distance(&whole, &record.run(Device::Reference, &model, model.spec())));
+        let tolerance = rounding.map_or(tolerance, |rounding| tolerance + 2.0 * rounding);
         // The splits take turns among the formats.
         for (shares, share_head) in SPLITS.into_iter().skip(index % 2).step_by(2) {
             let distance =
@@ -74,7 +78,7 @@ fn check(device: Device, formats: &[Format], tolerance: f32) {
 
 #[test]
 fn reference() {
-    check(Device::Reference, &[Format::Q4_K, Format::Q6_K, Format::Q8_0, Format::NVFP4], REFERENCE_TOLERANCE);
+    check(Device::Reference, Format::ALL, REFERENCE_TOLERANCE);
 }
 
 #[test]
