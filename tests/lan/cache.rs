@@ -128,7 +128,7 @@ fn a_failing_write_or_a_full_disk_leaves_weights_in_memory() {
         command.arg(worker.get_program()).args(worker.get_args());
         command
     });
-    assert_mentions(&log, &["not all weights can be kept", "the disk is full"]);
+    assert_mentions(&log, &["not all weights can be kept", "No space left"]);
 }
 
 #[test]

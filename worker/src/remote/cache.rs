@@ -131,7 +131,7 @@ impl Cache {
             }
         }
         Ok(if lacking > 0 {
-            Some("the disk is full")
+            Some("No space left on the disk")
         } else {
             (excess > 0).then_some("they take more than --cache-size")
         })
