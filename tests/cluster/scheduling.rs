@@ -33,7 +33,7 @@ fn request(index: usize) -> Request {
         logprobs: Some(2),
         ..Sampling::GREEDY
     };
-    // The first few start together, and between them outgrow a tight pool whatever their pace.
+    // The first few start together, and between them outgrow a tight pool.
     let answer = if index < 4 { 160 } else { 80 };
     Request {
         boundaries: vec![shared, prompt.len()],
@@ -99,20 +99,27 @@ fn check(path: &str) {
     };
     let (alone, _) = answers(&model, settings(1, false, 0), false);
     assert_eq!(alone[5].len(), request(5).prompt.len() - 1 + 80);
-    let (mut guessed, mut accepted) = (0, 0);
+    let (mut guessed, mut accepted, mut preemptions) = (0, 0, 0);
     let (roomy, tight) = (REQUESTS * 4, 4);
-    for (workers, speculate, pages, together) in
-        [(1, false, roomy, true), (1, true, 0, false), (1, true, tight, true), (2, true, tight, true)]
-    {
+    for (workers, speculate, pages, together) in [
+        (1, false, roomy, true),
+        (1, true, 0, false),
+        (1, false, tight, true),
+        (1, true, tight, true),
+        (2, true, tight, true),
+    ] {
         let (found, totals) = answers(&model, settings(workers, speculate, pages), together);
         assert!(
             found == alone,
             "{workers} workers, {pages} pages, speculate {speculate}, together {together}"
         );
-        assert!(totals.cached_tokens > 0 && (pages != tight || totals.preemptions > 0), "{totals:?}");
+        assert!(totals.cached_tokens > 0, "{totals:?}");
+        preemptions += totals.preemptions;
         assert!(speculate || totals.guessed_tokens == 0);
         (guessed, accepted) = (guessed + totals.guessed_tokens, accepted + totals.accepted_tokens);
     }
+    // Requests that guess go at their own pace, and may pass each other without running out of pages.
+    assert!(preemptions > 0);
     assert!(0 < accepted && accepted < guessed, "{accepted} of {guessed} guesses were right");
 }
 
