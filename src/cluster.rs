@@ -1,6 +1,5 @@
 //! What `run`, `serve` and `bench` share: a coordinator, its local workers, and the door for remote ones.
 
-use std::convert::Infallible;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -162,7 +161,7 @@ impl Args {
             if let Some((listener, identity)) = entrance {
                 door.listen(listener, &identity).await?;
             }
-            std::future::pending::<Result<Infallible>>().await
+            std::future::pending::<Result<!>>().await
         };
         tokio::select! {
             result = work => result,

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, ensure};
-use tandem_kernels::{Cuda, Device};
+use anyhow::{Context, Result, bail, ensure};
+use tandem_kernels::{Cuda, Device, Wgpu};
 use tandem_worker::Worker;
 
 use crate::cards::Card;
@@ -11,7 +11,7 @@ use crate::cards::Card;
 #[derive(clap::Args, Clone)]
 #[group(skip)]
 pub struct Args {
-    /// auto, none, or a list such as cuda:0,cuda:1 or cpu,cpu: one worker each
+    /// auto, none, or a list such as cuda:0,wgpu:1 or cpu,cpu: one worker each
     #[arg(long, default_value = "auto", value_name = "LIST")]
     pub devices: String,
     /// Threads for each CPU worker [default: the cores, shared out]
@@ -27,12 +27,21 @@ pub struct Args {
 
 const MAX_THREADS: usize = 1024;
 
-/// The GPUs that can be used. One that is there and cannot be used is worth a warning.
+/// The GPUs that can be used, by CUDA where it can. One that is there and cannot be used is worth a warning.
 fn gpus() -> Vec<Device> {
-    let usable = |&ordinal: &usize| {
-        Cuda::new(ordinal).inspect_err(|error| tracing::warn!("cuda:{ordinal} is left out: {error}")).is_ok()
+    let (mut gpus, mut taken) = (Vec::new(), Vec::new());
+    let mut add = |device: Device, opened: tandem_kernels::Result<()>| match opened {
+        Ok(()) => gpus.push(device),
+        Err(error) => tracing::warn!("{device} is left out: {error}"),
     };
-    (0..Cuda::count().unwrap_or(0)).filter(usable).map(Device::Cuda).collect()
+    for ordinal in 0..Cuda::count().unwrap_or(0) {
+        let uuid = Cuda::new(ordinal).and_then(|cuda| cuda.uuid());
+        add(Device::Cuda(ordinal), uuid.map(|uuid| taken.push(uuid)));
+    }
+    for ordinal in Wgpu::beside_cuda(&taken) {
+        add(Device::Wgpu(ordinal), Wgpu::new(ordinal).map(drop));
+    }
+    gpus
 }
 
 impl Args {
@@ -44,14 +53,17 @@ impl Args {
         let cpus = names.iter().filter(|&&name| name == "cpu").count().max(1);
         let threads = self.threads.map_or((Device::cores() / cpus).max(1), usize::from);
         ensure!(threads <= MAX_THREADS, "--threads is at most {MAX_THREADS}");
-        let parse = |name: &&str| match *name {
-            "cpu" => Ok(Device::Cpu { threads }),
-            "reference" => Ok(Device::Reference),
-            "cuda" => Ok(Device::Cuda(0)),
-            _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda))
-                .with_context(|| {
-                    format!("unknown device {name:?}: use auto, none, or a list of cpu, cuda:N and reference")
-                }),
+        let parse = |&name: &&str| {
+            let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+            match (name, kind, ordinal.parse()) {
+                ("cpu", ..) => Ok(Device::Cpu { threads }),
+                ("reference", ..) => Ok(Device::Reference),
+                (_, "cuda", Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
+                (_, "wgpu", Ok(ordinal)) => Ok(Device::Wgpu(ordinal)),
+                _ => bail!(
+                    "unknown device {name:?}: use auto, none, or a list of cpu, cuda:N, wgpu:N and reference"
+                ),
+            }
         };
         match names[..] {
             ["none"] => Ok(Vec::new()),

@@ -50,7 +50,7 @@ impl Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (identity, cache) = (args.token.identity()?.into(), args.cache()?);
-    let name = args.name.or_else(sysinfo::System::host_name).unwrap_or_else(|| "worker".into());
+    let name = args.name.or_else(|| sysinfo::System::host_name().ok()).unwrap_or_else(|| "worker".into());
     let workers = args.devices.workers(&name)?;
     ensure!(!workers.is_empty(), "a worker needs a device, but --devices is none");
     crate::block_on(async {

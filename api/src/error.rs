@@ -29,7 +29,7 @@ impl Error {
 }
 
 pub(crate) fn ensure(holds: bool, parameter: &str, problem: impl ToString) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::invalid(parameter, problem)) }
+    holds.ok_or_else(|| Error::invalid(parameter, problem))
 }
 
 /// Does slow work where it holds up no stream.

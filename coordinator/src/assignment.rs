@@ -151,7 +151,7 @@ impl Assigner {
                 let assignment = Assignment {
                     plan: id,
                     stage: first as u32,
-                    work: postcard::to_stdvec(&work).expect("it is plain data").into(),
+                    work: postcard::to_vec(&work).expect("it is plain data").into(),
                     next_address: used.get(first + group.devices.len()).map(address).unwrap_or_default(),
                     rank_addresses: group.devices.iter().map(address).collect(),
                 };

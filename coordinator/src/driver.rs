@@ -1,7 +1,6 @@
 //! The shell around the state machine: it has the channels, the links and the clock.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -34,7 +33,7 @@ pub fn start(
     model: Arc<Model>,
     settings: Settings,
     node: Node,
-) -> (Coordinator, Door, impl Future<Output = Result<Infallible, StartError>>) {
+) -> (Coordinator, Door, impl Future<Output = Result<!, StartError>>) {
     let (command_sender, commands) = mpsc::channel(64);
     let (news_sender, news) = mpsc::unbounded_channel();
     let (spec, assigner) = (model.spec(), Assigner::new(model.clone(), &settings));
@@ -99,7 +98,7 @@ impl Driver {
         mut self,
         mut commands: mpsc::Receiver<Command>,
         mut news: mpsc::UnboundedReceiver<News>,
-    ) -> Result<Infallible, StartError> {
+    ) -> Result<!, StartError> {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {

@@ -84,7 +84,7 @@ impl PageTables {
 }
 
 fn require(condition: bool, problem: &str) -> Result<()> {
-    if condition { Ok(()) } else { Err(Error::BadStep(problem.into())) }
+    condition.ok_or_else(|| Error::BadStep(problem.into()))
 }
 
 /// One row of a batch.

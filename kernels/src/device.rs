@@ -5,13 +5,14 @@ use std::fmt;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use tandem_model::Sizes;
 
-use crate::{Backend, Cpu, Cuda, Reference, Result};
+use crate::{Backend, Cpu, Cuda, Error, Reference, Result, Wgpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     Reference,
     Cpu { threads: usize },
     Cuda(usize),
+    Wgpu(usize),
 }
 
 /// What the planner needs to know of a device.
@@ -50,12 +51,13 @@ impl Device {
 
     pub fn probe(self) -> Result<Probe> {
         match self {
-            Self::Reference => Ok(Probe { compute: 1e9, ..host_probe("plain code", 1, 1e8) }),
+            Self::Reference => Ok(Probe { compute: 1e9, ..host_probe("plain code", 1, 1e8)? }),
             Self::Cpu { threads } => {
                 let how = if threads == 1 { "1 thread".into() } else { format!("{threads} threads") };
-                Ok(host_probe(&how, threads, Cpu::bandwidth(threads)))
+                host_probe(&how, threads, Cpu::bandwidth(threads))
             }
             Self::Cuda(ordinal) => Cuda::new(ordinal)?.probe(),
+            Self::Wgpu(ordinal) => Wgpu::new(ordinal)?.probe(),
         }
     }
 
@@ -64,25 +66,26 @@ impl Device {
             Self::Reference => Box::<Reference>::default(),
             Self::Cpu { threads } => Box::new(Cpu::new(threads)?),
             Self::Cuda(ordinal) => Box::new(Cuda::new(ordinal)?),
+            Self::Wgpu(ordinal) => Box::new(Wgpu::new(ordinal)?),
         })
     }
 }
 
-fn host_probe(how: &str, threads: usize, bandwidth: f64) -> Probe {
+pub(crate) fn host_probe(how: &str, threads: usize, bandwidth: f64) -> Result<Probe> {
     let wanted = RefreshKind::nothing()
         .with_cpu(CpuRefreshKind::nothing())
         .with_memory(MemoryRefreshKind::nothing().with_ram());
-    let system = System::new_with_specifics(wanted);
+    let system = System::new_with_specifics(wanted)
+        .map_err(|error| Error::Unavailable(format!("the free memory cannot be found: {error}")))?;
     let container =
         system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     let free_memory = system.available_memory().min(container);
-    Probe {
+    Ok(Probe {
         description: format!("{}, {how}", system.cpus().first().map_or("CPU", |cpu| cpu.brand().trim())),
         memory_pool: "RAM".into(),
         // Containers on one machine have different host names, but the same kernel.
         hardware: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .ok()
-            .or_else(System::host_name)
+            .or_else(|_| System::host_name())
             .unwrap_or_default(),
         part: (threads as f64 / System::physical_core_count().unwrap_or(threads) as f64).min(1.0),
         free_memory,
@@ -93,7 +96,7 @@ fn host_probe(how: &str, threads: usize, bandwidth: f64) -> Probe {
         bus: (3e-6, 5e9),
         sizes: Cpu::sizes(),
         prefill_rows: 256,
-    }
+    })
 }
 
 impl fmt::Display for Device {
@@ -102,6 +105,7 @@ impl fmt::Display for Device {
             Self::Reference => write!(formatter, "reference"),
             Self::Cpu { .. } => write!(formatter, "cpu"),
             Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
+            Self::Wgpu(ordinal) => write!(formatter, "wgpu:{ordinal}"),
         }
     }
 }

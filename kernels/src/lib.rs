@@ -21,6 +21,7 @@ pub mod random;
 mod reference;
 mod sampling;
 mod tap;
+mod wgpu;
 
 pub use audit::{Audited, History, Standing};
 pub use backend::{Backend, Error, Output, Result};
@@ -37,3 +38,5 @@ pub use program::{
 pub use reference::Reference;
 pub use sampling::shifted_seed;
 pub use tap::{Recording, Tap};
+
+pub use self::wgpu::Wgpu;

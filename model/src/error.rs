@@ -33,5 +33,5 @@ impl Error {
 }
 
 pub(crate) fn ensure(condition: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if condition { Ok(()) } else { Err(Error::Invalid(problem())) }
+    condition.ok_or_else(|| Error::Invalid(problem()))
 }

@@ -57,7 +57,7 @@ fn sixty_four_clients_for_twenty_minutes() {
         let memory = [(); 4].map(|()| {
             std::thread::sleep(DURATION / 4);
             let pid = Pid::from_u32(server.process.id());
-            System::new_all().process(pid).unwrap().memory()
+            System::new_all().unwrap().process(pid).unwrap().memory()
         });
         (clients.into_iter().map(|client| client.join().unwrap()).sum::<usize>(), memory)
     });

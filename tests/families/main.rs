@@ -83,6 +83,12 @@ macro_rules! families {
             fn cuda() {
                 check(Device::Cuda(0), stringify!($family), &$files, FAST_TOLERANCE);
             }
+
+            #[test]
+            #[ignore = "a software adapter takes minutes to compile the kernels"]
+            fn wgpu() {
+                check(Device::Wgpu(0), stringify!($family), &$files, FAST_TOLERANCE);
+            }
         }
     )*};
 }

@@ -112,7 +112,7 @@ pub fn a_replacement_that_never_runs_is_not_listed(device: Device) {
         scene.victim.set_wrong(&scene.victim.find(|op| matches!(op, Op::Gate { .. })), Phase::Decode, true)
     });
     (0..3).for_each(|_| {
-        assert!(matches!(stage.until_caught(Phase::Decode, 1).unwrap().1[..], [Fault::Kernel { .. }]))
+        std::assert_matches!(stage.until_caught(Phase::Decode, 1).unwrap().1[..], [Fault::Kernel { .. }])
     });
     let kernels = stage.backend.kernels();
     assert!(kernels.iter().any(|kernel| kernel.ends_with("(failed an audit)")), "{kernels:?}");
@@ -125,7 +125,7 @@ pub fn a_wrong_draw_is_caught(device: Device) {
     assert_eq!(stage.step(Phase::Decode, 1), []);
     plot.set(|scene| scene.victim.misdraws = true);
     let (_, faults) = stage.until_caught(Phase::Decode, 1).unwrap();
-    assert!(matches!(&faults[..], [Fault::Kernel { site, .. }] if site == "output.weight"), "{faults:?}");
+    std::assert_matches!(&faults[..], [Fault::Kernel { site, .. }] if site == "output.weight");
 }
 
 pub fn weights_that_change_as_they_load_are_refused(device: Device) {

@@ -10,28 +10,28 @@ mod saboteur;
 
 use std::io::Write;
 
-use tandem_kernels::{Cuda, Device};
+use tandem_kernels::Device;
 
 macro_rules! cases {
-    ($($(#[$attribute:meta])* $name:ident: $case:expr;)*) => {
-        mod cpu {
-            use super::*;
-            $(
-                #[test]
-                $(#[$attribute])*
-                fn $name() {
-                    $case(Device::Cpu { threads: 1 });
-                }
-            )*
-        }
+    ($($cases:tt)*) => {
+        on!(cpu, Device::Cpu { threads: 1 }; $($cases)*);
+        on!(cuda, Device::Cuda(0); $($cases)*);
+        on!(wgpu, Device::Wgpu(0); $($cases)*);
+    };
+}
 
-        mod cuda {
+macro_rules! on {
+    ($module:ident, $device:expr; $($(#[$attribute:meta])* $name:ident: $case:expr;)*) => {
+        mod $module {
             use super::*;
             $(
                 #[test]
                 $(#[$attribute])*
                 fn $name() {
-                    on_cuda(stringify!($name), $case);
+                    match $device.open().map(drop) {
+                        Ok(()) => $case($device),
+                        Err(reason) => note(format!("{}::{} skipped: {reason}", stringify!($module), stringify!($name))),
+                    }
                 }
             )*
         }
@@ -58,13 +58,6 @@ cases! {
     clean_answers: clean::clean_answers_raise_no_alarm;
     #[ignore = "it takes minutes"]
     long_clean_run: clean::a_hundred_thousand_clean_tokens_raise_no_alarm;
-}
-
-fn on_cuda(name: &str, case: fn(Device)) {
-    match Cuda::new(0).map(drop) {
-        Ok(()) => case(Device::Cuda(0)),
-        Err(reason) => note(format!("cuda::{name} skipped: {reason}")),
-    }
 }
 
 /// Writes past the test harness's capture, which would hide the line from a passing test.

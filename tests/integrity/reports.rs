@@ -173,7 +173,7 @@ fn wrong_gate(steps: std::ops::Range<usize>) -> Plot {
 pub fn a_condemned_kernel_ends_the_answers_that_it_made(device: Device) {
     let cluster = Cluster::new(device, &models::fp8(), Verify::Standard, Some(&wrong_gate(10..usize::MAX)));
     let answer = cluster.ask(request(1, 50, 200));
-    assert!(matches!(&answer, Err(RequestError::Failed(cause)) if cause.contains("audit")), "{answer:?}");
+    std::assert_matches!(&answer, Err(RequestError::Failed(cause)) if cause.contains("audit"));
     assert_blamed(&cluster, device, &cluster.incidents()[0], "kernel");
     assert_eq!(cluster.ask(request(2, 50, 70)).unwrap().len(), 70);
     assert_eq!(cluster.incidents().len(), 1);

@@ -42,7 +42,7 @@ fn check(status: libc::c_int) -> io::Result<()> {
 fn shell(script: &str) -> io::Result<()> {
     let output = Command::new("sh").args(["-ec", script]).output()?;
     let failure = || io::Error::other(String::from_utf8_lossy(&output.stderr));
-    output.status.success().then_some(()).ok_or_else(failure)
+    output.status.success().ok_or_else(failure)
 }
 
 #[allow(unsafe_code)]

@@ -43,7 +43,7 @@ pub(crate) async fn write<V: Pod>(
     head: &impl Serialize,
     values: &[V],
 ) -> Result<(), LinkError> {
-    let head = postcard::to_stdvec(head).map_err(|error| LinkError::BadFrame(error.to_string()))?;
+    let head = postcard::to_vec(head).map_err(|error| LinkError::BadFrame(error.to_string()))?;
     check_size(head.len(), values.len())?;
     let bytes: &[u8] = bytemuck::cast_slice(values);
     let hash = xxh3_64_with_seed(bytes, xxh3_64(&head));

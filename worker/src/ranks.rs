@@ -68,7 +68,7 @@ impl Ranks {
         if self.is_alone() {
             return Ok(vec![own]);
         }
-        let mut bytes = postcard::to_stdvec(&own).expect("it is plain data");
+        let mut bytes = postcard::to_vec(&own).expect("it is plain data");
         bytes.resize(bytes.len().next_multiple_of(4), 0);
         let mut all = Vec::new();
         self.0.exchange_when_ready(&bytemuck::pod_collect_to_vec(&bytes), &mut |_, words| {

@@ -3,7 +3,6 @@
 mod cache;
 mod supply;
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +29,7 @@ pub async fn join(
     address: Option<&str>,
     identity: Arc<Identity>,
     cache: Option<Cache>,
-) -> Result<Infallible> {
+) -> Result<!> {
     let mut last_problem = String::new();
     loop {
         let attend = async { Visit::begin(address, &identity).await?.attend(workers, cache.as_ref()).await };

@@ -1,6 +1,5 @@
 //! A worker's membership: it says hello, then follows orders until the coordinator goes.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -80,7 +79,7 @@ impl Worker {
             memory_pool: if memory.is_some() { String::new() } else { probe.memory_pool },
             memory: memory.unwrap_or(probe.free_memory.saturating_sub(probe.reserve)),
             bandwidth: probe.bandwidth,
-            sizes: postcard::to_stdvec(&probe.sizes).expect("they are plain data").into(),
+            sizes: postcard::to_vec(&probe.sizes).expect("they are plain data").into(),
             compute: probe.compute,
             hardware: probe.hardware,
             part: probe.part,
@@ -185,7 +184,7 @@ impl Session {
         let (sums, ranks, closers) = ranks::join(&self.node, plan, seat, rank, &addresses);
         let release = Release { node: self.node.clone(), mailbox, closers, released: Arc::default() };
         let (session, weights, released) = (self.clone(), weights.clone(), release.released.clone());
-        let mut thread = tokio::task::spawn_blocking(move || -> Result<Infallible> {
+        let mut thread = tokio::task::spawn_blocking(move || -> Result<!> {
             let stage = session.load(&assignment, work, (sums, ranks), &*weights, &released)?;
             if rank == 0 { stage.lead(&mut inbox, &outlet) } else { stage.follow() }
         });

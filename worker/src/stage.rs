@@ -1,7 +1,6 @@
 //! A loaded stage: takes frames, runs them on the backends of its ranks, and passes them on.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use tandem_kernels::{Backend, Output, PageTables};
@@ -34,7 +33,7 @@ pub(crate) struct Stage {
 impl Stage {
     /// Runs the first rank until the link is closed or something fails. The device is given the next step, if
     /// there is one, before the host waits for the last.
-    pub fn lead(mut self, inbox: &mut Inbox, outlet: &Outlet) -> Result<Infallible> {
+    pub fn lead(mut self, inbox: &mut Inbox, outlet: &Outlet) -> Result<!> {
         let mut running = VecDeque::new();
         loop {
             if running.is_empty() || (running.len() < self.queue_depth && self.has_more(inbox)) {
@@ -54,7 +53,7 @@ impl Stage {
     }
 
     /// Runs any other rank.
-    pub fn follow(mut self) -> Result<Infallible> {
+    pub fn follow(mut self) -> Result<!> {
         loop {
             match self.ranks.cue(None)? {
                 Cue::Submit(step) => self.backend.submit(&self.tables.admit(&step)?, &[], &[])?,

@@ -27,7 +27,7 @@ pub struct Drain {
 
 impl Drain {
     pub fn check(&self) -> Result<(), Error> {
-        if *self.phase.borrow() == Phase::Serving { Ok(()) } else { Err(Error::ShuttingDown) }
+        (*self.phase.borrow() == Phase::Serving).ok_or(Error::ShuttingDown)
     }
 
     pub fn watch(&self) -> watch::Receiver<Phase> {

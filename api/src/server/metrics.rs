@@ -1,6 +1,5 @@
 //! The Prometheus recorder, and the server's own measurements.
 
-use std::convert::Infallible;
 use std::io;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -33,7 +32,7 @@ pub fn install_metrics() -> io::Result<()> {
 }
 
 /// Folds samples into their histograms, where they would otherwise pile up between scrapes.
-pub async fn keep_up() -> Infallible {
+pub async fn keep_up() -> ! {
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
         RECORDER.iter().for_each(PrometheusHandle::run_upkeep);

@@ -11,7 +11,6 @@ mod metrics;
 mod openai;
 mod page;
 
-use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
@@ -146,7 +145,7 @@ async fn model(State(server): State<Server>) -> Json<Value> {
 
 /// Comments keep the connection open while a long prompt is read or a fault is repaired.
 fn event_stream(events: impl Stream<Item = Event> + Send + 'static) -> Response {
-    Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+    Sse::new(events.map(Ok::<_, !>)).keep_alive(KeepAlive::default()).into_response()
 }
 
 impl Server {

@@ -73,6 +73,6 @@ fn raise_exception(message: String) -> Result<Value, Error> {
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
         .map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))
 }

@@ -196,6 +196,6 @@ async fn tls_and_the_key_guard_calls() {
         builder.api_key(key).connect().await?.status().await
     };
     assert_eq!(status(&certificate, "secret").await.unwrap().model, "tiny");
-    assert!(matches!(status(&certificate, "wrong").await, Err(Error::Denied(_))));
-    assert!(matches!(status(&other.cert.pem(), "secret").await, Err(Error::Connect { .. })));
+    std::assert_matches!(status(&certificate, "wrong").await, Err(Error::Denied(_)));
+    std::assert_matches!(status(&other.cert.pem(), "secret").await, Err(Error::Connect { .. }));
 }

@@ -68,7 +68,7 @@ impl Store {
 
 fn header(tensor: Tensor) -> TensorHeader {
     TensorHeader {
-        format: postcard::to_stdvec(&tensor.format()).expect("a format is one number").into(),
+        format: postcard::to_vec(&tensor.format()).expect("a format is one number").into(),
         rows: tensor.rows() as u64,
         columns: tensor.columns() as u64,
         hash: blake3::Hasher::new().update_rayon(tensor.bytes()).finalize().as_bytes().to_vec().into(),

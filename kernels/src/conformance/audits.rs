@@ -159,6 +159,7 @@ pub fn plain_code_mends_a_wrong_kernel(subject: &Subject) {
                 let (own, label) = (rig.program.ops[op].clone(), format!("operation {op} in {phase:?}"));
                 let (right, name) = (run(&mut rig, phase), rig.backend.kernel(op, phase, 3));
                 rig.backend.damage(Damage::Replace { op, phase, with: wrong(own.clone(), twin.get()) });
+                assert_eq!(rig.backend.kernel(op, phase, 3), name, "an audit condemns a kernel by its name");
                 let broken = run(&mut rig, phase);
                 assert!(broken.faults.is_empty() && broken.sampled != right.sampled, "{label}");
                 assert!(run(&mut rig, other) == spared, "{label}");

@@ -142,7 +142,10 @@ mod tests {
     #[test]
     fn too_much_is_an_error() {
         for shape in [[1 << 30, 1 << 30], [usize::MAX, 2]] {
-            assert!(matches!(Arena::default().touched::<u8>(&shape), Err(Error::OutOfMemory { .. })));
+            std::assert_matches!(
+                Arena::default().touched::<u8>(&shape).map(drop),
+                Err(Error::OutOfMemory { .. })
+            );
         }
     }
 }

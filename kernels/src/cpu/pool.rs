@@ -44,7 +44,7 @@ impl Run {
             claimed = if from_front { first..first + count } else { end - count..end };
             (count > 0).then(|| if from_front { run + count } else { run - (count << 32) })
         };
-        self.0.fetch_update(Acquire, Relaxed, take).ok()?;
+        self.0.try_update(Acquire, Relaxed, take).ok()?;
         Some(claimed.start as usize..claimed.end as usize)
     }
 }

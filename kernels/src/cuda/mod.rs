@@ -72,6 +72,10 @@ impl Cuda {
         }
     }
 
+    pub fn uuid(&self) -> Result<String> {
+        self.gpu.uuid()
+    }
+
     pub(crate) fn probe(mut self) -> Result<Probe> {
         const COPIES: usize = 8;
         let gpu = &mut self.gpu;
@@ -150,7 +154,7 @@ impl Backend for Cuda {
             launches::kernels(&prepared.pass(phase, rows).parts[Pass::part_of(op)]).collect();
         let (mut names, mut hash) =
             (Vec::from_iter(kernels.iter().map(|kernel| kernel.summary())), DefaultHasher::new());
-        kernels.hash(&mut hash);
+        kernels.iter().for_each(|kernel| kernel.identity().hash(&mut hash));
         names.dedup();
         let tier =
             if prepared.substitutes.plain.contains(&(op, phase)) { "plain" } else { self.tier(kernels[0]) };

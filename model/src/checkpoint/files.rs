@@ -46,7 +46,7 @@ impl Array {
     }
 
     pub fn expect(&self, dtype: Dtype, shape: (usize, usize)) -> Result<()> {
-        if self.matrix(dtype)? == shape { Ok(()) } else { Err(self.wrong_shape(&format!("{shape:?}"))) }
+        (self.matrix(dtype)? == shape).ok_or_else(|| self.wrong_shape(&format!("{shape:?}")))
     }
 
     pub fn wrong_shape(&self, wanted: &str) -> Error {

@@ -176,7 +176,5 @@ impl Peer {
 const LEFT: &str = "it has left";
 
 fn in_order(number: u32, due: u32) -> Result<(), String> {
-    (number == due)
-        .then_some(())
-        .ok_or_else(|| format!("exchange {number} came where exchange {due} was due"))
+    (number == due).ok_or_else(|| format!("exchange {number} came where exchange {due} was due"))
 }

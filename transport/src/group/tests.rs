@@ -82,8 +82,8 @@ fn a_rank_that_leaves_fails_the_others_even_before_they_have_met() {
         on_each(layout, |mut group| {
             (0..rounds).for_each(|_| ping(&mut group).unwrap());
             if group.rank() != leaver {
-                assert!(matches!(ping(&mut group), Err(LinkError::Rank { .. })));
-                assert!(matches!(ping(&mut group), Err(LinkError::Closed)));
+                std::assert_matches!(ping(&mut group), Err(LinkError::Rank { .. }));
+                std::assert_matches!(ping(&mut group), Err(LinkError::Closed));
             }
         });
     }

@@ -128,7 +128,7 @@ impl Load {
     }
 
     fn describe(&self, piece: &Piece) -> Result<Header> {
-        let name = TensorName { piece: postcard::to_stdvec(piece)?.into(), offset: 0 };
+        let name = TensorName { piece: postcard::to_vec(piece)?.into(), offset: 0 };
         let header = self.call(self.supply.client.clone().describe(name))?.into_inner();
         let format: Format = postcard::from_bytes(&header.format)?;
         let (rows, columns) = (header.rows.try_into()?, header.columns.try_into()?);
@@ -147,7 +147,7 @@ impl Load {
     ) -> Result<std::io::Result<()>> {
         let share = (key.size >> 20).min((MIB_IN_FLIGHT / 2).into());
         let _share = self.wait(self.in_flight.acquire_many(share as u32))?;
-        let name = TensorName { piece: postcard::to_stdvec(piece)?.into(), offset };
+        let name = TensorName { piece: postcard::to_vec(piece)?.into(), offset };
         let mut chunks = self.call(self.supply.client.clone().fetch(name))?.into_inner();
         let mut lacking = key.size - offset;
         while let Some(chunk) = self.call(chunks.message())? {

@@ -3,7 +3,6 @@
 mod reply;
 mod request;
 
-use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
@@ -33,7 +32,7 @@ const NAMES: [(&str, &str); 3] = [
 type Stream<T> = BoxStream<'static, tonic::Result<T>>;
 
 /// And a task that keeps the health service's answers true.
-pub fn routes(server: &Server) -> io::Result<(Router<Server>, impl Future<Output = Infallible>)> {
+pub fn routes(server: &Server) -> io::Result<(Router<Server>, impl Future<Output = !>)> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -55,7 +54,7 @@ pub fn routes(server: &Server) -> io::Result<(Router<Server>, impl Future<Output
     Ok((routes, keep_health(server, reporter)))
 }
 
-async fn keep_health(server: &Server, reporter: HealthReporter) -> Infallible {
+async fn keep_health(server: &Server, reporter: HealthReporter) -> ! {
     let (mut status, mut phase, mut reported) = (server.coordinator.watch(), server.drain.watch(), None);
     loop {
         let health =

@@ -128,7 +128,7 @@ impl<B: Book> Layout for B {
     fn recode(block: &mut [u8]) {
         let [stored, mut words] = with_room(block);
         each_field::<B>(|from, to, count| copy_bits(&stored, from, &mut words, to, count));
-        for signs in words[4 * B::STARTS[1]..4 * B::STARTS[2]].chunks_exact_mut(4) {
+        for signs in words[4 * B::STARTS[1]..4 * B::STARTS[2]].as_chunks_mut::<4>().0 {
             signs.iter_mut().filter(|_| B::SIGNS == 7).for_each(|run| *run |= (run.count_ones() as u8) << 7);
             spread_bits(signs);
         }
@@ -137,7 +137,11 @@ impl<B: Book> Layout for B {
 
     fn restore(block: &mut [u8]) {
         let [mut words, mut stored] = with_room(block);
-        words[4 * B::STARTS[1]..4 * B::STARTS[2]].chunks_exact_mut(4).for_each(spread_bits);
+        words[4 * B::STARTS[1]..4 * B::STARTS[2]]
+            .as_chunks_mut::<4>()
+            .0
+            .iter_mut()
+            .for_each(|bytes| spread_bits(bytes));
         each_field::<B>(|to, from, count| copy_bits(&words, from, &mut stored, to, count));
         block[2..].copy_from_slice(&stored[..Self::BYTES - 2]);
     }

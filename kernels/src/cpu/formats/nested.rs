@@ -21,7 +21,7 @@ fn group_top_bits(bytes: &mut [u8]) {
 /// own, for [`Block::nibbles`].
 #[inline(always)]
 fn group_nibbles(bytes: &mut [u8]) {
-    for pair in bytes.chunks_exact_mut(32) {
+    for pair in bytes.as_chunks_mut::<32>().0 {
         let (first, second) = pair.split_at_mut(16);
         for (first, second) in first.iter_mut().zip(second) {
             (*first, *second) = (*first & 0x0f | *second << 4, *first >> 4 | *second & 0xf0);
@@ -169,7 +169,7 @@ layout!(
     #[inline(always)]
     fn recode(block: &mut [u8]) {
         let stored: [u8; 192] = std::array::from_fn(|index| block[index]);
-        for (group, bytes) in block[..192].chunks_exact_mut(24).enumerate() {
+        for (group, bytes) in block[..192].as_chunks_mut::<24>().0.iter_mut().enumerate() {
             let codes: [u8; 32] = std::array::from_fn(|value| {
                 let [low, high] = six_bit_places(group, value).map(|(byte, bit)| stored[byte] >> bit);
                 low & 15 | (high & 3) << 4
@@ -181,7 +181,7 @@ layout!(
     },
     fn restore(block: &mut [u8]) {
         let mut stored = [0; 192];
-        for (group, bytes) in block[..192].chunks_exact(24).enumerate() {
+        for (group, bytes) in block[..192].as_chunks::<24>().0.iter().enumerate() {
             let top =
                 |value: usize| (0..3).map(|piece| bytes[8 * piece + value % 8] >> 6 << (2 * piece)).sum();
             for value in 0..32 {

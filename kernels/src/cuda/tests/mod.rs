@@ -2,6 +2,8 @@ mod products;
 #[cfg(unix)]
 mod routes;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use rayon::prelude::*;
 use tandem_model::{Delta, Format};
 use tandem_step::KvType;
@@ -117,4 +119,15 @@ fn every_kernel_compiles_without_a_device() {
             assert_eq!(remarks, "", "{kernel} for sm_{}", target.architecture);
         });
     }
+}
+
+#[test]
+fn a_scale_does_not_rename_attention() {
+    let identity = |scale, size| {
+        let heads = Heads { queries: 4, kv: 2, size };
+        let kind = tiling::AttentionKind { heads, kv: KvType::F16, rope_pairs: 32, scale, gated: false };
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(H100.attention(kind).decode.identity())
+    };
+    assert_eq!(identity(0.1, 64), identity(0.2, 64));
+    assert_ne!(identity(0.1, 64), identity(0.1, 128));
 }

@@ -4,6 +4,7 @@ mod mixers;
 mod products;
 
 use std::fmt;
+use std::hash::Hash;
 
 pub(super) use mixers::*;
 pub(super) use products::*;
@@ -77,6 +78,12 @@ impl Kernel {
             .into_iter()
             .chain(self.constants.iter().map(|(name, value)| format!("-D{name}={value}")))
             .collect()
+    }
+
+    /// What tells its code from any other's. The scale of attention's scores is only a number in that code.
+    pub fn identity(&self) -> impl Hash {
+        let constants = self.constants.iter().filter(|constant| constant.0 != "SCORE_SCALE");
+        (self.name, Vec::from_iter(constants), self.plain)
     }
 
     /// The kernel's name with the weight formats that it reads.
