@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::Error;
 use crate::error::ensure;
@@ -104,6 +104,11 @@ impl Message {
 /// A call's arguments as an object, if they are one. No text at all is no arguments.
 pub fn object(arguments: &str) -> Option<Value> {
     serde_json::from_str(if arguments.trim().is_empty() { "{}" } else { arguments }).ok().map(Value::Object)
+}
+
+/// Arguments that are not an object are wrapped in one that no tool will take.
+pub(crate) fn object_or_wrapped(arguments: &str) -> Value {
+    object(arguments).unwrap_or_else(|| json!({"INVALID_JSON": arguments}))
 }
 
 impl Reasoning {

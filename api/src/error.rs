@@ -1,4 +1,8 @@
 use tandem_coordinator::RequestError;
+use tokio::sync::Semaphore;
+
+/// Each piece of slow work may take many times a body's memory, so only this many run at once.
+static ASIDE: Semaphore = Semaphore::const_new(16);
 
 /// Why a request was refused, or why its answer broke off.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -37,5 +41,10 @@ pub(crate) async fn aside<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let failed = |cause| RequestError::Failed(format!("the request could not be prepared: {cause}"));
+    let turn = ASIDE.acquire().await;
+    let work = move || {
+        let _turn = turn;
+        work()
+    };
     tokio::task::spawn_blocking(work).await.map_err(failed)?
 }

@@ -9,6 +9,8 @@ use crate::{Chat, Error, Text};
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASES: usize = 1024;
+/// Far above it, the noise of a draw outweighs a bias that is meant to rule a token out.
+const MAX_TEMPERATURE: f32 = 100.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
@@ -52,8 +54,8 @@ pub struct SamplingOptions {
 
 impl SamplingOptions {
     pub(crate) fn check(&self, vocab: usize) -> Result<(), Error> {
-        let finite = self.temperature.is_none_or(|value| (0.0..f32::INFINITY).contains(&value));
-        ensure(finite, "temperature", "must be 0 or more, and finite")?;
+        let bounded = self.temperature.is_none_or(|value| (0.0..=MAX_TEMPERATURE).contains(&value));
+        ensure(bounded, "temperature", format_args!("must be from 0 to {MAX_TEMPERATURE}"))?;
         for (name, share) in [("top_p", self.top_p), ("min_p", self.min_p)] {
             ensure(share.is_none_or(|share| (0.0..=1.0).contains(&share)), name, "must be from 0 to 1")?;
         }

@@ -7,6 +7,8 @@ pub const CLOSE: &str = "</think>";
 pub struct Thought {
     pub open: u32,
     pub close: u32,
+    /// It starts a call, and so ends the reasoning of a model that may leave out `close`.
+    pub call: Option<u32>,
     pub stage: Stage,
 }
 
@@ -34,6 +36,7 @@ impl Thought {
             Stage::Before if token == self.open => (Stage::Within(0), Part::Tag),
             Stage::Before if bytes.trim_ascii().is_empty() => (Stage::Before, Part::Answer),
             Stage::Within(_) if token == self.close => (Stage::After, Part::Tag),
+            Stage::Within(_) if Some(token) == self.call => (Stage::After, Part::Answer),
             Stage::Within(tokens) => (Stage::Within(tokens + 1), Part::Reasoning),
             Stage::Before | Stage::After => (Stage::After, Part::Answer),
         };

@@ -9,7 +9,7 @@ mod xml;
 use std::sync::Arc;
 
 use json::JsonCall;
-pub use schema::{resolve, types};
+pub use schema::{listing, resolve, types};
 use xml::XmlCall;
 pub use xml::{FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Progress, types};
+use super::{Progress, listing, types};
 use crate::Tool;
 
 pub const FUNCTION: &str = "<function=";
@@ -44,7 +44,7 @@ impl XmlCall {
             Place::Name if letter.is_whitespace() || "<>".contains(letter) => progress.ended = true,
             Place::Key if letter == '>' => {
                 let root = self.tool.and_then(|tool| tools[tool].parameters.as_ref());
-                let schema = root.and_then(|root| root.get("properties")?.get(&self.held));
+                let schema = root.and_then(|root| listing(root).get("properties")?.get(&self.held));
                 let types = root.zip(schema).map(|(root, schema)| types(root, schema)).unwrap_or_default();
                 let comma = if std::mem::replace(&mut self.has_arguments, true) { ", " } else { "" };
                 let quote = if types == ["string"] { "\"" } else { "" };

@@ -38,12 +38,13 @@ impl Compiler {
         Ok(Self(factory))
     }
 
-    fn compile(&self, source: String) -> Result<Grammar, String> {
+    fn compile(&self, text: &Text, source: String) -> Result<Grammar, String> {
         let compile = || {
             let parser = self.0.create_parser(TopLevelGrammar::from_lark(source));
             let mut grammar = Grammar(Matcher::new(Ok(parser.map_err(first_line)?)));
             // The first mask is the slowest, and what it finds is kept.
-            grammar.mask().map(|_| grammar)
+            let starts = grammar.mask()?.iter().any(|token| !text.token_bytes(token).trim_ascii().is_empty());
+            if starts { Ok(grammar) } else { Err("no text fits it".to_owned()) }
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
@@ -60,7 +61,7 @@ impl Grammar {
         calls: Option<(&Chat, &Format)>,
     ) -> Result<Option<Self>, Error> {
         let Some(source) = lark(schema, calls)? else { return Ok(None) };
-        let cause = match text.compiler().and_then(|compiler| compiler.compile(source)) {
+        let cause = match text.compiler().and_then(|compiler| compiler.compile(text, source)) {
             Ok(grammar) => return Ok(Some(grammar)),
             Err(cause) => cause,
         };

@@ -1,8 +1,10 @@
 //! Writes the grammar of an answer that must follow a schema or call tools, in llguidance's dialect of Lark.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
-use crate::calls::{Body, FUNCTION, FUNCTION_END, Format, PARAMETER, PARAMETER_END, resolve, types};
+use crate::calls::{Body, FUNCTION, FUNCTION_END, Format, PARAMETER, PARAMETER_END, listing, resolve, types};
 use crate::error::ensure;
 use crate::{Chat, Error, Tool, ToolChoice};
 
@@ -14,6 +16,8 @@ TEXT: /(?s:.*)/
 ";
 /// What a string in XML is not held to, as it is not written in JSON.
 const STRING_KEYWORDS: [&str; 4] = ["pattern", "format", "minLength", "maxLength"];
+/// What a list of parameters in XML cannot express.
+const COMBINATIONS: [&str; 5] = ["allOf", "anyOf", "oneOf", "not", "$ref"];
 
 /// `None` if the answer is free.
 pub fn lark(schema: Option<&Value>, calls: Option<(&Chat, &Format)>) -> Result<Option<String>, Error> {
@@ -97,10 +101,17 @@ fn call(tool: &Tool, body: &Body) -> Result<String, Error> {
 
 fn xml_call(tool: &Tool, root: &Map<String, Value>) -> Result<String, Error> {
     let mut rule = literal(&format!("{FUNCTION}{}>\n", tool.name));
-    let required = root.get("required").and_then(Value::as_array);
-    for (name, schema) in root.get("properties").and_then(Value::as_object).into_iter().flatten() {
-        let optional =
-            if required.is_some_and(|names| names.iter().any(|each| each == name)) { "" } else { "?" };
+    let listing = listing(root);
+    // A strict tool's are refused even beside a list, since they would narrow it.
+    if let Some(keyword) = COMBINATIONS.iter().find(|&&keyword| listing.contains_key(keyword))
+        && (tool.strict || !listing.contains_key("properties"))
+    {
+        return Err(cannot_hold(tool, keyword));
+    }
+    let required = listing.get("required").and_then(Value::as_array).into_iter().flatten();
+    let required: HashSet<_> = required.filter_map(Value::as_str).collect();
+    for (name, schema) in listing.get("properties").and_then(Value::as_object).into_iter().flatten() {
+        let optional = if required.contains(name.as_str()) { "" } else { "?" };
         let (head, value) = (literal(&format!("{PARAMETER}{name}>\n")), xml_value(tool, root, schema)?);
         rule += &format!(r#" ({head} {value} "\n"){optional}"#);
         // Each parameter repeats the definitions, so a small schema can make a large rule.
@@ -132,10 +143,11 @@ fn xml_value(tool: &Tool, root: &Map<String, Value>, schema: &Value) -> Result<S
         .filter(|_| tool.strict)
         .find(|key| *key == "enum" || STRING_KEYWORDS.contains(&key.as_str()))
     {
-        Some(keyword) => {
-            let problem = format!("this model's calls cannot be held to the `{keyword}` in {}", tool.name);
-            Err(Error::invalid("tools", problem))
-        }
+        Some(keyword) => Err(cannot_hold(tool, keyword)),
         None => Ok("raw".into()),
     }
+}
+
+fn cannot_hold(tool: &Tool, keyword: &str) -> Error {
+    Error::invalid("tools", format!("this model's calls cannot be held to the `{keyword}` in {}", tool.name))
 }

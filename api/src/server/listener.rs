@@ -1,13 +1,17 @@
 //! Accepts connections, with TLS if there is a certificate.
 
-use std::io;
-use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::{BoxError, Router};
+use futures_util::TryFutureExt;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -16,20 +20,16 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// It also ends an idle connection, so it is longer than clients keep one for reuse.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The server's certificate and key.
+#[derive(Clone)]
 pub struct Tls(TlsAcceptor);
 
-pub trait Connection: AsyncRead + AsyncWrite + Unpin + Send {}
+trait Connection: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Connection for T {}
-
-pub struct Listener {
-    tcp: TcpListener,
-    tls: Option<Tls>,
-    /// They run side by side, so that a slow client keeps no other waiting.
-    handshakes: JoinSet<Option<(Box<dyn Connection>, SocketAddr)>>,
-}
 
 impl Tls {
     /// `chain` has the server's own certificate first.
@@ -53,38 +53,39 @@ pub fn without_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
-impl Listener {
-    pub fn new(tcp: TcpListener, tls: Option<Tls>) -> Self {
-        Self { tcp, tls, handshakes: JoinSet::new() }
+/// Serves each connection until `stopped`, and then waits for their last responses.
+pub async fn listen(
+    mut tcp: TcpListener,
+    tls: Option<Tls>,
+    router: Router,
+    stopped: impl Future<Output = ()>,
+) {
+    let (open, mut stopped) = (GracefulShutdown::new(), pin!(stopped));
+    loop {
+        let (stream, address) = tokio::select! {
+            // It waits out a lack of file descriptors.
+            accepted = axum::serve::Listener::accept(&mut tcp) => accepted,
+            () = &mut stopped => return open.shutdown().await,
+        };
+        let serving = connection(stream, tls.clone(), router.clone(), open.watcher());
+        tokio::spawn(
+            serving.inspect_err(move |cause| tracing::debug!(%address, %cause, "a connection failed")),
+        );
     }
 }
 
-impl axum::serve::Listener for Listener {
-    type Io = Box<dyn Connection>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let (stream, address) = tokio::select! {
-                accepted = axum::serve::Listener::accept(&mut self.tcp) => accepted,
-                Some(done) = self.handshakes.join_next() => match done {
-                    Ok(Some(connection)) => return connection,
-                    _ => continue,
-                },
-            };
-            // It fails only on a connection that has already closed.
-            stream.set_nodelay(true).ok();
-            let Some(Tls(acceptor)) = &self.tls else { return (Box::new(stream), address) };
-            let handshake = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream));
-            self.handshakes.spawn(async move {
-                let stream =
-                    handshake.await.ok()?.inspect_err(|cause| tracing::debug!(%address, %cause, "no TLS"));
-                Some((Box::new(stream.ok()?) as _, address))
-            });
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.tcp.local_addr()
-    }
+async fn connection(
+    tcp: TcpStream,
+    tls: Option<Tls>,
+    router: Router,
+    watcher: Watcher,
+) -> Result<(), BoxError> {
+    tcp.set_nodelay(true)?;
+    let stream: Box<dyn Connection> = match tls {
+        Some(Tls(acceptor)) => Box::new(timeout(HANDSHAKE_TIMEOUT, acceptor.accept(tcp)).await??),
+        None => Box::new(tcp),
+    };
+    let mut http = Builder::new(TokioExecutor::new());
+    http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    watcher.watch(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))).await
 }

@@ -28,7 +28,6 @@ use tokio::net::TcpListener;
 use self::access::Access;
 use self::drain::{Drain, Updates};
 use self::failure::{Failure, Protocol};
-use self::listener::Listener;
 pub use self::listener::Tls;
 pub use self::metrics::install_metrics;
 use crate::generate::Prepared;
@@ -69,15 +68,15 @@ pub async fn serve<F: Future<Output = ()>>(
     install_metrics()?;
     let server = Server { coordinator, text, started: jiff::Timestamp::now(), drain: Drain::default() };
     let (grpc, keep_health) = grpc::routes(&server)?;
-    let serving = axum::serve(Listener::new(listener, settings.tls), router(server.clone(), grpc, access))
-        .with_graceful_shutdown(server.drain.stopped());
+    let router = router(server.clone(), grpc, access);
+    let serving = listener::listen(listener, settings.tls, router, server.drain.stopped());
     let shutdown = async {
         signal().await;
         server.drain.run(settings.drain, signal()).await;
         tokio::time::sleep(SHUTDOWN_GRACE).await;
     };
     tokio::select! {
-        result = serving => result,
+        () = serving => Ok(()),
         () = shutdown => Ok(()),
         never = keep_health => match never {},
         never = metrics::keep_up() => match never {},

@@ -7,7 +7,7 @@ use super::template::Template;
 use super::tojson::dumps;
 use super::vocabulary::{Trust, Vocabulary};
 use crate::calls::{Body, Format};
-use crate::chat::object;
+use crate::chat::object_or_wrapped;
 use crate::error::ensure;
 use crate::thought::{CLOSE, OPEN, Stage, Thought};
 use crate::{Chat, Error, Message, Role, Tool, ToolCall};
@@ -73,9 +73,12 @@ impl Writer<'_> {
             stage = Stage::After;
         }
         text += &self.vocabulary.disarm(&chat.prefill, Trust::Tags);
+        let call = (format.filter(|format| format.body == Body::Xml && !chat.offered().is_empty()))
+            .and_then(|format| self.vocabulary.id(format.markers[0]));
         let thought = thought_tags.filter(|_| chat.prefill.is_empty()).map(|(open, close)| Thought {
             open,
             close,
+            call,
             stage,
         });
         Ok(Written { text, thought, budget: if off { Some(0) } else { chat.reasoning.most_tokens() } })
@@ -100,19 +103,32 @@ impl Writer<'_> {
         json!({"type": "function", "function": self.disarm(&function, Trust::Nothing)})
     }
 
+    /// A message whose role the template cannot show there takes another. It then shares a turn with its neighbours of
+    /// that role, as roles may have to alternate.
     fn messages(&self, messages: &[Message]) -> Vec<Value> {
-        let mut written: Vec<Value> = Vec::with_capacity(messages.len());
-        for (index, message) in messages.iter().enumerate() {
+        let (mut written, mut was_recast) = (Vec::<Value>::with_capacity(messages.len()), false);
+        for message in messages {
             let mut value = self.message(message);
-            if message.role == Role::Tool && !self.dialect.shows_results {
-                let mut content = format!("<tool_response>\n{}\n</tool_response>", content(&value));
-                // Results share a turn, as roles may have to alternate.
-                if let Some(last) = written.pop_if(|_| messages[index - 1].role == Role::Tool) {
-                    content = format!("{}\n{content}", self::content(&last));
+            let recast = match (message.role, written.last()) {
+                (Role::Tool, _) if !self.dialect.shows_results => {
+                    Some(("user", format!("<tool_response>\n{}\n</tool_response>", content(&value))))
                 }
-                value = json!({"role": "user", "content": content});
+                (Role::System, Some(last)) if !self.dialect.shows_later_system => {
+                    Some((if last["role"] == "system" { "system" } else { "user" }, content(&value).into()))
+                }
+                _ => None,
+            };
+            let shares = std::mem::replace(&mut was_recast, recast.is_some()) || recast.is_some();
+            if let Some((role, content)) = recast {
+                value = json!({"role": role, "content": content});
             }
-            written.push(value);
+            let turn = written.last_mut().filter(|last| shares && last["role"] == value["role"]);
+            match turn.map(|turn| &mut turn["content"]) {
+                Some(Value::String(text)) => {
+                    text.extend([if message.role == Role::Tool { "\n" } else { "\n\n" }, content(&value)])
+                }
+                _ => written.push(value),
+            }
         }
         written
     }
@@ -129,7 +145,7 @@ impl Writer<'_> {
         }
         let mut value = without_nulls(json!({
             "role": message.role,
-            "name": message.name.as_ref().map(disarm),
+            "name": message.name.as_ref().map(|name| self.vocabulary.disarm_name(name, trust)),
             "reasoning_content": message.reasoning.as_ref().map(disarm),
             "tool_calls": (!calls.is_empty()).then_some(calls),
             "tool_call_id": message.call_id.as_ref().map(|id| disarm(&self.id(id))),
@@ -139,8 +155,9 @@ impl Writer<'_> {
     }
 
     fn call(&self, call: &ToolCall) -> Value {
-        let arguments = object(&call.arguments).unwrap_or_else(|| call.arguments.as_str().into());
-        json!({"id": self.id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
+        let (name, arguments) =
+            (self.vocabulary.disarm_name(&call.name, Trust::Nothing), object_or_wrapped(&call.arguments));
+        json!({"id": self.id(&call.id), "type": "function", "function": {"name": name, "arguments": arguments}})
     }
 
     fn id(&self, id: &str) -> String {
@@ -168,7 +185,7 @@ impl Writer<'_> {
     /// With every string and key disarmed.
     fn disarm(&self, value: &Value, trust: Trust) -> Value {
         let member =
-            |(key, value): (&String, _)| (self.vocabulary.disarm(key, trust), self.disarm(value, trust));
+            |(key, value): (&String, _)| (self.vocabulary.disarm_name(key, trust), self.disarm(value, trust));
         match value {
             Value::String(text) => self.vocabulary.disarm(text, trust).into(),
             Value::Array(items) => items.iter().map(|item| self.disarm(item, trust)).collect(),

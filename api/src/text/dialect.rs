@@ -19,6 +19,8 @@ pub struct Dialect {
     pub shows_calls: bool,
     pub shows_results: bool,
     pub shows_system: bool,
+    /// One that is not the first message.
+    pub shows_later_system: bool,
     /// The tokens that open and close reasoning.
     pub thought_tags: Option<(u32, u32)>,
     /// The control token that each message starts with.
@@ -67,6 +69,7 @@ impl Dialect {
             shows_results: (shows_tools || shows_calls)
                 && render(&[&user, &call, &result], &tools, true).contains(RESULT),
             shows_system: render(&[&system, &user], &none, true).contains(RESULT),
+            shows_later_system: render(&[&user, &assistant, &system, &user], &none, true).contains(RESULT),
             thought_tags: vocabulary
                 .id(OPEN)
                 .zip(vocabulary.id(CLOSE))

@@ -7,11 +7,14 @@ use serde_json::Value as Json;
 use super::vocabulary::BREAK;
 
 const MAX_INDENT: usize = 64;
+/// An indent can make a deep value many times longer than it was in the request.
+const MAX_BYTES: usize = 64 << 20;
 
 struct Layout {
     indent: Option<usize>,
     comma: String,
     colon: String,
+    most: usize,
 }
 
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
@@ -30,32 +33,61 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     };
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
-    let text = Layout { indent, comma, colon }.write(&json, 0);
+    let mut text = String::new();
+    Layout { indent, comma, colon, most: MAX_BYTES }.write(&mut text, &json, 0);
+    if text.len() > MAX_BYTES {
+        return Err(invalid(format!("the text is longer than {} MiB", MAX_BYTES >> 20)));
+    }
     Ok(if ensure_ascii { escaped(&text) } else { text })
 }
 
 /// With Python's default layout.
 pub fn dumps(json: &Json) -> String {
-    Layout { indent: None, comma: ", ".into(), colon: ": ".into() }.write(json, 0)
+    let mut text = String::new();
+    Layout { indent: None, comma: ", ".into(), colon: ": ".into(), most: usize::MAX }
+        .write(&mut text, json, 0);
+    text
 }
 
 impl Layout {
-    fn write(&self, json: &Json, depth: usize) -> String {
-        let inner = |json| self.write(json, depth + 1);
-        let field =
-            |(key, json): (&String, _)| format!("{}{}{}", Json::from(key.as_str()), self.colon, inner(json));
-        let (open, items, close): (_, Vec<String>, _) = match json {
-            Json::Array(items) if !items.is_empty() => ('[', items.iter().map(inner).collect(), ']'),
-            Json::Object(fields) if !fields.is_empty() => ('{', fields.iter().map(field).collect(), '}'),
-            Json::Number(number) if number.is_f64() => {
-                return python_float(number.as_f64().unwrap_or_default());
+    /// Stops soon after the text has grown past `most` bytes.
+    fn write(&self, text: &mut String, json: &Json, depth: usize) {
+        match json {
+            Json::Array(items) if !items.is_empty() => {
+                self.list(text, ['[', ']'], items.iter().map(|item| (None, item)), depth);
             }
-            _ => return json.to_string(),
-        };
-        let line =
-            |depth| self.indent.map_or_else(String::new, |width| format!("\n{}", " ".repeat(width * depth)));
-        let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
-        format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
+            Json::Object(fields) if !fields.is_empty() => {
+                self.list(text, ['{', '}'], fields.iter().map(|(key, item)| (Some(key), item)), depth);
+            }
+            Json::Number(number) if number.is_f64() => {
+                *text += &python_float(number.as_f64().unwrap_or_default())
+            }
+            _ => *text += &json.to_string(),
+        }
+    }
+
+    fn list<'a>(
+        &self,
+        text: &mut String,
+        [open, close]: [char; 2],
+        items: impl Iterator<Item = (Option<&'a String>, &'a Json)>,
+        depth: usize,
+    ) {
+        let line = |depth| self.indent.map_or_default(|width| format!("\n{}", " ".repeat(width * depth)));
+        let inner = line(depth + 1);
+        text.push(open);
+        for (index, (key, item)) in items.enumerate() {
+            if text.len() > self.most {
+                return;
+            }
+            text.extend([if index == 0 { "" } else { &self.comma }, &inner]);
+            if let Some(key) = key {
+                text.extend([Json::from(key.as_str()).to_string().as_str(), &self.colon]);
+            }
+            self.write(text, item, depth + 1);
+        }
+        *text += &line(depth);
+        text.push(close);
     }
 }
 

@@ -128,6 +128,12 @@ impl Vocabulary {
         }
         disarmed + &text[done..]
     }
+
+    /// As [`Self::disarm`], for a name or a key, around which a template may write angle brackets.
+    pub fn disarm_name(&self, name: &str, trust: Trust) -> String {
+        let framed = self.disarm(&format!("<{name}>"), trust);
+        framed.strip_circumfix('<', '>').unwrap_or(&framed).into()
+    }
 }
 
 fn encode(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {

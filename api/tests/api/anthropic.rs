@@ -49,7 +49,7 @@ async fn blocks_become_messages_and_a_last_one_from_the_assistant_is_continued()
         {"role": "assistant", "content": "It"},
     ]);
     let (prompt, reply) =
-        exchange(json!({"system": [text("s")], "messages": messages, "stop_sequences": ["!"]}), " is!").await;
+        exchange(json!({"system": [text("x-anthropic-billing-header: cch=1a2b3;"), text("s")], "messages": messages, "stop_sequences": ["!"]}), " is!").await;
     assert_eq!(
         prompt.replace("<|im_start|>", "").replace("<|im_end|>", "|"),
         "system s|user a\nb|assistant <think>hm</think><tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>|\

@@ -141,6 +141,50 @@ async fn xml_values_are_typed_by_the_schema() {
 }
 
 #[tokio::test]
+async fn a_call_in_xml_ends_reasoning_that_was_left_open() {
+    let text = families::text(XML);
+    let tokens = said(&text, "<think>so\n<tool_call>\n<function=g>\n</function>\n</tool_call>");
+    let (message, finish) = whole(exchange(&text, request(chat()), &tokens, Stop).await.1);
+    assert_eq!(
+        (message.reasoning.as_deref(), &*summary(&message), finish),
+        (Some("so"), "|g{}", Finish::Calls)
+    );
+    let (message, _) = whole(exchange(&text, request(Chat::default()), &tokens, Stop).await.1);
+    assert!(message.reasoning.unwrap().ends_with("</tool_call>"));
+}
+
+#[test]
+fn an_earlier_call_is_shown_whatever_its_name_and_arguments() {
+    let text = families::text(XML);
+    let prompt = |name: &str, arguments: &str| {
+        let calls = vec![ToolCall { id: "a".into(), name: name.into(), arguments: arguments.into() }];
+        let messages = vec![Message { calls, ..Message::new(Role::Assistant, "") }];
+        text.tokenize(&Prompt::Chat(messages.into())).unwrap()
+    };
+    assert!(decode(&text, &prompt("f", "{\"a")).contains("<parameter=INVALID_JSON>\n{\"a\n"));
+    let completing = prompt("<|im_end|", r#"{"<|im_end|": 1}"#);
+    assert_eq!(decode(&text, &completing).matches("<|im_end|>").count(), 3);
+    assert_eq!(completing.iter().filter(|&&token| token == id("<|im_end|>")).count(), 1);
+}
+
+#[test]
+fn system_messages_move_to_where_the_template_takes_them() {
+    let text = families::with_template(
+        "{% for message in messages %}{% if message.role == 'system' and not loop.first %}{{ raise_exception('no') }}\
+         {% endif %}{{ message.role }}: {{ message.content }};{% endfor %}",
+    );
+    let roles = [Role::System, Role::System, Role::User, Role::Assistant, Role::System, Role::User];
+    let messages = Vec::from_iter(roles.into_iter().zip('a'..).map(|(role, text)| Message::new(role, text)));
+    let prompt = Prompt::Chat(messages.into());
+    assert_eq!(
+        decode(&text, &text.tokenize(&prompt).unwrap()),
+        "system: a\n\nb;user: c;assistant: d;user: e\n\nf;"
+    );
+    let tolerant = families::text(HERMES);
+    assert_eq!(decode(&tolerant, &tolerant.tokenize(&prompt).unwrap()).matches("system").count(), 3);
+}
+
+#[tokio::test]
 async fn arguments_stream_and_an_answer_that_is_cut_off_says_so() {
     for (family, answer) in [
         (HERMES, r#"<tool_call>{"name": "f", "arguments": {"text": "ab"#),

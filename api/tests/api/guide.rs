@@ -108,6 +108,19 @@ async fn a_call_that_is_required_fits_its_schema_in_every_format() {
 }
 
 #[tokio::test]
+async fn parameters_in_xml_are_found_behind_a_reference_and_refused_in_a_combination() {
+    let mut whole = schema();
+    let mut definitions = whole.as_object_mut().unwrap().remove("$defs").unwrap();
+    definitions["whole"] = whole.clone();
+    let calling = |schema| {
+        request(Chat { tools: vec![tool("f", schema)], tool_choice: ToolChoice::Required, ..Chat::default() })
+    };
+    let (text, referring) = (families::text(XML), json!({"$ref": "#/$defs/whole", "$defs": definitions}));
+    assert_fits(&walk(&text, &calling(referring), 0).await.0.calls[0].arguments);
+    assert!(refusal(&text, calling(json!({"anyOf": [whole]}))).await.contains("`anyOf` in f"));
+}
+
+#[tokio::test]
 async fn a_strict_tool_leaves_text_free_and_holds_calls() {
     let schema = json!({"properties": {"a": {"type": "string"}}, "required": ["a"]});
     let request =
@@ -143,6 +156,7 @@ async fn a_schema_that_cannot_be_enforced_is_refused_and_one_that_is_deep_does_n
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"description": "a".repeat(256 << 10)}), "256 KiB"),
         (json!([]), "must be an object"),
+        (json!({"$ref": "#"}), "cannot be enforced"),
     ] {
         let message = refusal(&text, with(schema)).await;
         assert!(message.starts_with("response_format: ") && message.contains(words), "{message}");

@@ -152,7 +152,7 @@ async fn a_bad_or_unsupported_parameter_is_refused_by_name() {
            ["presence_penalty", -3], ["logit_bias", {"512": 1}], ["logit_bias", {"5": 101}], ["logit_bias", {"a": 1}],
            ["response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}],
            ["repetition_penalty", 1.1], ["best_of", 2], ["reasoning_effort", "high"],
-    ["suffix", "a"], ["temprature", 0], ["temperature", -1], ["temperature", 1e300],
+    ["suffix", "a"], ["temprature", 0], ["temperature", -1], ["temperature", 101],
            ["temperature", "hot"], ["top_p", 1.5], ["min_p", -0.1], ["top_k", -2], ["seed", 1.5], ["max_tokens", 0],
            ["max_tokens", -1], ["stop", [1]], ["stop", "a".repeat(1025)], ["stream", 1], ["stream_options", true],
        ]);
@@ -181,6 +181,16 @@ async fn a_bad_or_unsupported_parameter_is_refused_by_name() {
         (CHAT, json!({"tools": [{"function": {"name": "a b"}}]}), "tools[0]"),
         (CHAT, json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs"),
         (CHAT, json!({"response_format": {"type": "regex"}}), "response_format.type"),
+        (
+            CHAT,
+            json!({"response_format": {"type": "text", "schema": {"type": "object"}}}),
+            "response_format.schema",
+        ),
+        (
+            CHAT,
+            json!({"tools": [{"function": {"name": "a", "paramters": {"a": 1}}}]}),
+            "tools[0].function.paramters",
+        ),
         (CHAT, json!({"echo": true}), "echo"),
         (CHAT, json!({"top_logprobs": 1}), "top_logprobs"),
         (COMPLETIONS, json!({"logprobs": 21}), "logprobs"),

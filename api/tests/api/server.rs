@@ -1,10 +1,13 @@
 //! Access, limits, reports, disconnection and shutdown.
 
+use std::time::Duration;
+
 use serde_json::json;
 use tandem_api::{MAX_BODY_BYTES, Settings, serve};
 use tandem_coordinator::{Event, Finish, State};
 use tandem_step::Sampled;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use crate::fixtures::{byte_level, id};
@@ -95,6 +98,17 @@ async fn a_body_must_be_json_within_the_limit() {
     assert_eq!(reply("\u{feff}{\r\n}").await.json()["error"]["message"], "prompt: is required");
     assert_eq!(reply(&"x".repeat(MAX_BODY_BYTES)).await.json()["error"]["param"], "body");
     assert_eq!(reply(&"x".repeat(MAX_BODY_BYTES + 1)).await.failure(), (413, json!("body_too_large")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_never_finishes_its_headers_is_closed() {
+    let (server, _script) = Server::start(None).await;
+    for sent in ["", "GET /health HTTP/1.1\r\n"] {
+        let mut stream = TcpStream::connect(server.address).await.unwrap();
+        stream.write_all(sent.as_bytes()).await.unwrap();
+        let closed = timeout(Duration::from_secs(600), stream.read_to_end(&mut Vec::new())).await;
+        assert!(closed.is_ok(), "{sent:?}");
+    }
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::{Failure, Protocol, Server, Updates, event_stream};
-use crate::chat::object;
+use crate::chat::object_or_wrapped;
 use crate::error::aside;
 use crate::generate::Prepared;
 use crate::{End, Error, Finish, Piece, Update, Usage};
@@ -80,7 +80,7 @@ impl Reply {
         let mut blocks: Vec<Value> = Vec::new();
         for piece in pieces {
             match (piece, blocks.last_mut()) {
-                (Piece::Arguments(arguments), Some(call)) => call["input"] = input(arguments),
+                (Piece::Arguments(arguments), Some(call)) => call["input"] = object_or_wrapped(&arguments),
                 (piece, _) => blocks.push(block(piece)),
             }
         }
@@ -173,11 +173,6 @@ fn block(piece: Piece) -> Value {
         Piece::Reasoning(text) => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Piece::Call { id, name } => json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
     }
-}
-
-/// An input must be an object, so arguments that are not one are wrapped in one that no tool will take.
-fn input(arguments: String) -> Value {
-    object(&arguments).unwrap_or_else(|| json!({"INVALID_JSON": arguments}))
 }
 
 /// The `stop_reason` and the `stop_sequence`.

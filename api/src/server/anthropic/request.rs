@@ -7,6 +7,9 @@ use crate::{
     Chat, Error, Message, Prompt, Reasoning, Request, Role, SamplingOptions, Tool, ToolCall, ToolChoice,
 };
 
+/// Claude Code starts its system prompt with this line, which differs in each request and would defeat the prefix cache.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
 /// The request, and whether to stream its answer.
 pub fn read(body: &[u8]) -> Result<(Request, bool), Error> {
     let mut fields = Fields::of_body(body)?;
@@ -46,7 +49,12 @@ pub fn read(body: &[u8]) -> Result<(Request, bool), Error> {
 }
 
 fn messages(fields: &mut Fields) -> Result<Vec<Message>, Error> {
-    let system = Some(fields.text("system")?).filter(|system| !system.is_empty());
+    let system = fields.text("system")?;
+    let system = match system.strip_prefix(BILLING_LINE) {
+        Some(rest) => rest.split_once('\n').map_or("", |(_, system)| system),
+        None => &system,
+    };
+    let system = Some(system).filter(|system| !system.is_empty());
     let mut messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
     let turns = fields.objects("messages")?;
     if turns.is_empty() {
@@ -120,20 +128,21 @@ fn tool_choice(mut fields: Fields) -> Result<(ToolChoice, bool), Error> {
         "tool" => ToolChoice::Named(fields.require("name")?),
         kind => return Err(fields.unsupported(kind, "auto, none, any, tool")),
     };
-    Ok((choice, fields.take("disable_parallel_tool_use")?.unwrap_or(false)))
+    let single = fields.take("disable_parallel_tool_use")?.unwrap_or(false);
+    fields.finish(|_, _| false).map(|()| (choice, single))
 }
 
 fn reasoning(fields: &mut Fields) -> Result<Reasoning, Error> {
     let off = Reasoning { enabled: Some(false), ..Reasoning::default() };
     let Some(mut thinking) = fields.object("thinking")? else { return Ok(off) };
-    match thinking.kind()?.as_str() {
-        "disabled" => Ok(off),
-        "adaptive" => Ok(Reasoning::default()),
-        "enabled" => {
-            Ok(Reasoning { enabled: Some(true), budget: thinking.take("budget_tokens")?, effort: None })
-        }
-        kind => Err(thinking.unsupported(kind, "enabled, adaptive, disabled")),
-    }
+    let budget = thinking.take("budget_tokens")?;
+    let enabled = match thinking.kind()?.as_str() {
+        "disabled" => Some(false),
+        "adaptive" => None,
+        "enabled" => Some(true),
+        kind => return Err(thinking.unsupported(kind, "enabled, adaptive, disabled")),
+    };
+    thinking.finish(|name, _| name == "display").map(|()| Reasoning { enabled, budget, effort: None })
 }
 
 fn schema(mut format: Fields) -> Result<Value, Error> {

@@ -1,5 +1,7 @@
 //! Reads a chat: its messages, tools and reasoning.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::Fields;
@@ -58,12 +60,13 @@ fn call(mut fields: Fields) -> Result<ToolCall, Error> {
 
 fn tool(mut fields: Fields) -> Result<Tool, Error> {
     let mut function = function(&mut fields)?;
-    Ok(Tool {
+    let tool = Tool {
         name: function.require("name")?,
         description: function.take("description")?,
         parameters: function.take("parameters")?,
         strict: function.take("strict")?.unwrap_or(false),
-    })
+    };
+    function.finish(|name, _| name == "cache_control").map(|()| tool)
 }
 
 /// A choice may narrow the `tools` to those that it allows.
@@ -75,7 +78,7 @@ fn tool_choice(fields: &mut Fields, tools: &mut Vec<Tool>) -> Result<ToolChoice,
             let mut allowed = fields.nested("tool_choice", choice)?.require_object("allowed_tools")?;
             let names =
                 allowed.objects("tools")?.into_iter().map(|mut tool| function(&mut tool)?.require("name"));
-            let names: Vec<String> = names.collect::<Result<_, _>>()?;
+            let names: HashSet<String> = names.collect::<Result<_, _>>()?;
             tools.retain(|tool| names.contains(&tool.name));
             allowed.require("mode")?
         }

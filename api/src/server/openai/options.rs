@@ -62,12 +62,13 @@ impl<E: Endpoint> Options<E> {
 
 fn schema(fields: &mut Fields) -> Result<Option<Value>, Error> {
     let Some(mut format) = fields.object("response_format")? else { return Ok(None) };
-    match format.kind()?.as_str() {
-        "text" => Ok(None),
-        "json_object" => Ok(Some(format.take("schema")?.unwrap_or_else(|| json!({"type": "object"})))),
-        "json_schema" => format.require_object("json_schema")?.require("schema").map(Some),
-        kind => Err(format.unsupported(kind, "text, json_object, json_schema")),
-    }
+    let schema = match format.kind()?.as_str() {
+        "text" => None,
+        "json_object" => Some(format.take("schema")?.unwrap_or_else(|| json!({"type": "object"}))),
+        "json_schema" => Some(format.require_object("json_schema")?.require("schema")?),
+        kind => return Err(format.unsupported(kind, "text, json_object, json_schema")),
+    };
+    format.finish(|name, _| ["name", "strict"].contains(&name)).map(|()| schema)
 }
 
 fn top_k(fields: &mut Fields) -> Result<Option<u32>, Error> {
@@ -80,7 +81,9 @@ fn top_k(fields: &mut Fields) -> Result<Option<u32>, Error> {
 }
 
 fn seed(fields: &mut Fields) -> Result<Option<u64>, Error> {
-    let Some(seed) = fields.take::<Number>("seed")? else { return Ok(None) };
+    let Some(seed) = fields.take::<Number>("seed")?.filter(|seed| seed.as_i64() != Some(-1)) else {
+        return Ok(None);
+    };
     let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
     seed.map(Some).ok_or_else(|| fields.invalid("seed", "must be an integer of at most 64 bits"))
 }
