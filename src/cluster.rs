@@ -29,6 +29,8 @@ pub struct Args {
     #[arg(skip)]
     pub most_context: Option<usize>,
     #[arg(skip)]
+    pub wanted_context: usize,
+    #[arg(skip)]
     pub extra_pages: usize,
     #[arg(skip)]
     pub slots: Option<usize>,
@@ -140,6 +142,7 @@ impl Args {
             slots: self.slots,
             context: self.context.map(usize::from),
             most_context: self.most_context,
+            wanted_context: self.wanted_context,
             extra_pages: self.extra_pages,
             keep_failing_devices: false,
             local_workers: workers.len(),

@@ -65,6 +65,7 @@ pub fn run(mut args: Args) -> Result<()> {
         // A whole context can be gigabytes, which one answer would only wait for.
         let tokens = text.tokenize(&ask(&args, &text, &mut messages.clone(), prompt))?.len();
         args.cluster.most_context = Some(tokens.saturating_add(args.max_tokens.unwrap_or(ONE_ANSWER).max(1)));
+        args.cluster.wanted_context = tokens + 1;
     }
     crate::block_on(args.cluster.with(&model, async |coordinator| {
         crate::cluster::ready(&coordinator).await;

@@ -9,11 +9,13 @@ use tandem_proto::cluster::{self, Assignment};
 use tandem_step::Limits;
 
 use crate::members::{Member, MemberId, Members};
-use crate::planner::{Device, Link, Plan, Planner, Speed};
+use crate::planner::{Device, Link, Plan, Planner, Speed, host};
 use crate::{PlanError, Settings};
 
 /// For a worker that has not said: gigabit Ethernet.
 const UNMEASURED: Link = Link { latency: 200e-6, bandwidth: 110e6 };
+/// The most that a plan may cost, of the best one's cost, to make room for a prediction head.
+const HEAD_PRICE: f64 = 1.05;
 
 /// A plan as the rest of the coordinator sees it.
 #[derive(Clone, Debug)]
@@ -85,14 +87,31 @@ impl Assigner {
         Self { model, settings: settings.clone() }
     }
 
-    /// The best plan over some of `members`, of which there is at least one. Its assignments name it `id`.
-    pub fn place(&self, members: &Members, id: u64) -> Result<Placement, PlanError> {
+    /// The best plan over some of `members`, of which there is at least one. Its assignments name it `id`. It holds
+    /// the `needed` context if any plan does.
+    pub fn place(&self, members: &Members, id: u64, needed: usize) -> Result<Placement, PlanError> {
+        let wanting = |wanted_context| {
+            Self::new(self.model.clone(), &Settings { wanted_context, ..self.settings.clone() })
+                .place_head_if_cheap(members, id)
+        };
+        let (best, needed) = (wanting(0)?, needed.max(self.settings.wanted_context));
+        Ok(if best.context < needed { wanting(needed).unwrap_or(best) } else { best })
+    }
+
+    fn place_head_if_cheap(&self, members: &Members, id: u64) -> Result<Placement, PlanError> {
+        let plain = self.without_drafter().placement(members, id)?;
+        let is_cheap = |Placement { cost, limits, .. }: &Placement| {
+            *cost <= HEAD_PRICE * plain.cost
+                && 2 * limits.slots >= plain.limits.slots
+                && 2 * limits.snapshots >= plain.limits.snapshots
+        };
+        Ok(self.drafter().and_then(|_| self.placement(members, id).ok()).filter(is_cheap).unwrap_or(plain))
+    }
+
+    fn placement(&self, members: &Members, id: u64) -> Result<Placement, PlanError> {
         let devices = devices(members);
         let planner = Planner::new(&self.model, &self.settings, &devices);
-        let plan = match planner.plan() {
-            Err(_) if self.drafter().is_some() => return self.without_drafter().place(members, id),
-            plan => plan?,
-        };
+        let plan = planner.plan()?;
         Ok(Placement {
             seats: self.seats(&planner, &plan, members, id),
             stages: plan.stages.len(),
@@ -173,7 +192,6 @@ fn in_order(members: &Members) -> Vec<(&MemberId, &Member)> {
 
 fn devices(members: &Members) -> Vec<Device> {
     let all = Vec::from_iter(in_order(members).into_iter().map(|(_, member)| member));
-    let host = |member: &Member| member.address.map(|address| address.ip()).filter(|ip| !ip.is_loopback());
     let link = |link: Option<cluster::Link>| {
         let link = link.filter(|link| link.latency >= 0.0 && link.bandwidth > 0.0);
         link.map_or(UNMEASURED, |cluster::Link { latency, bandwidth }| Link { latency, bandwidth })
@@ -183,13 +201,17 @@ fn devices(members: &Members) -> Vec<Device> {
         let first =
             |same: &dyn Fn(&Member) -> bool| all.iter().position(|other| same(other)).unwrap_or(index);
         let named = |name: &str, other: &str| !name.is_empty() && name == other;
+        // A worker on the coordinator's host may have joined by a LAN address.
+        let near = |other: &Member| {
+            host(other.address) == host(member.address) || named(&own.hardware, &other.device.hardware)
+        };
         // Load only ever lowers a measurement, so devices of one description all count as the fastest of them.
         let alike = all.iter().filter(|other| other.device.description == own.description);
         let bandwidth = alike.map(|other| other.device.bandwidth).fold(0.0, f64::max);
         Device {
             name: member.name.clone(),
             memory: own.memory as f64,
-            pool: first(&|it| named(&own.memory_pool, &it.device.memory_pool) && host(it) == host(member)),
+            pool: first(&|it| named(&own.memory_pool, &it.device.memory_pool) && near(it)),
             hardware: first(&|other| named(&own.hardware, &other.device.hardware)),
             backend: first(&|other| other.device.sizes == own.sizes),
             part: own.part,

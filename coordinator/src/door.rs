@@ -110,7 +110,10 @@ impl Cluster for Door {
         let reports = request.into_inner().timeout(SILENCE);
         let mut reports = Box::pin(reports.map_while(|report| report.ok()?.ok()));
         let (orders, stream) = mpsc::unbounded_channel();
-        let member = member(reports.next().await, Some(host)).map_err(|refusal| {
+        // It may only have been slow, and should try again.
+        let first =
+            reports.next().await.ok_or_else(|| Status::unavailable("it did not say hello in time"))?;
+        let member = member(Some(first), Some(host)).map_err(|refusal| {
             tracing::warn!(%host, "a worker was refused: {refusal}");
             Status::failed_precondition(refusal)
         })?;

@@ -38,7 +38,7 @@ pub fn start(
     let (news_sender, news) = mpsc::unbounded_channel();
     let (spec, assigner) = (model.spec(), Assigner::new(model.clone(), &settings));
     let recurrent = spec.layers.iter().any(|layer| matches!(layer.mixer, tandem_model::Mixer::Delta(_)));
-    let planner = Box::new(move |members: &_, id| assigner.place(members, id));
+    let planner = Box::new(move |members: &_, id, needed| assigner.place(members, id, needed));
     let machine = Machine::new(settings, planner, spec.vocab, recurrent, fastrand::u64(..));
     let status = watch::Sender::new(machine.status().clone());
     let handle = Coordinator::new(command_sender, status.subscribe());

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use crate::assignment::Assigner;
 use crate::members::{Members, News};
-use crate::{Door, Settings, StageStatus};
+use crate::{Door, PlanError, Settings, StageStatus};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Forecast {
@@ -52,9 +52,9 @@ pub fn forecast(model: Arc<Model>, settings: Settings) -> (Door, impl Future<Out
             if remote >= settings.remote_workers.unwrap_or(0)
                 && all >= (remote + settings.local_workers).max(1)
             {
-                let forecast = Forecast::of(&model, &settings, &members);
-                if forecast.fits || settings.remote_workers.is_some() {
-                    return forecast;
+                let plan = Assigner::new(model.clone(), &settings).place(&members, 0, 0);
+                if settings.remote_workers.is_some() || !matches!(plan, Err(PlanError::DoesNotFit { .. })) {
+                    return Forecast::of(&model, &settings, &members);
                 }
             }
         }
@@ -68,7 +68,7 @@ impl Forecast {
         let assigner = Assigner::new(model.clone(), settings);
         let max_context = assigner.largest_context(members);
         let known = Self { model: settings.name.clone(), max_context, ..Self::default() };
-        let plan = match assigner.place(members, 0) {
+        let plan = match assigner.place(members, 0, 0) {
             Ok(plan) => plan,
             Err(error) => return Self { refusal: Some(error.to_string()), ..known },
         };

@@ -11,8 +11,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tandem_proto::cluster::Assignment;
+use tandem_proto::cluster::failure::Site;
 use tandem_proto::cluster::report::Kind;
+use tandem_proto::cluster::{Assignment, Failure};
 use tandem_step::{Limits, Phase, Sampling};
 use tandem_transport::{Cargo, Frame};
 
@@ -29,8 +30,8 @@ const SETTLE: Duration = Duration::from_millis(100);
 /// Speeds are taken over this many seconds.
 const SPEED_WINDOW: usize = 5;
 
-/// The best plan over some of the members, with the number that it is to have.
-pub(crate) type Planner = Box<dyn Fn(&Members, u64) -> Result<Placement, PlanError> + Send>;
+/// The best plan over some of the members, given the number that it is to have and the context that requests need.
+pub(crate) type Planner = Box<dyn Fn(&Members, u64, usize) -> Result<Placement, PlanError> + Send>;
 
 pub(crate) enum Input {
     Joined(MemberId, Member),
@@ -70,14 +71,19 @@ pub(crate) enum Action {
 enum Life {
     /// There are too few workers for a plan.
     Short,
-    /// A plan has failed, and `member` is blamed unless one of its `seats` turns out to have left.
-    Settling {
-        until: Duration,
-        seats: Vec<MemberId>,
-        member: Option<MemberId>,
-        incident: Incident,
-    },
+    Settling(Failed),
     Planned(Plan),
+}
+
+/// A plan that has failed. `member` is blamed, unless one of the `seats` turns out to have left.
+struct Failed {
+    id: u64,
+    until: Duration,
+    seats: Vec<MemberId>,
+    member: Option<MemberId>,
+    incident: Incident,
+    /// Only a link is known to have broken, which may be the effect of a device's failure.
+    by_link: bool,
 }
 
 /// A plan that has been handed out.
@@ -116,7 +122,8 @@ pub(crate) struct Machine {
     last_request: RequestId,
     /// Whether any plan has been ready.
     served: bool,
-    down_since: Option<Duration>,
+    /// The time with too few workers, since a plan was last ready.
+    short_for: Duration,
     /// Since the last plan that was ready, a step was lost.
     stalled: bool,
     /// Between a failure and the next plan. It grows while plans keep failing.
@@ -142,7 +149,7 @@ impl Machine {
             next_plan: first_plan,
             last_request: PROBE,
             served: false,
-            down_since: None,
+            short_for: Duration::ZERO,
             stalled: false,
             pause: SETTLE,
             samples: VecDeque::new(),
@@ -172,8 +179,15 @@ impl Machine {
         self.scheduler.submit(self.last_request, request).map(|()| self.last_request)
     }
 
-    pub fn take(&mut self, input: Input, now: Duration) {
+    fn advance(&mut self, now: Duration) {
+        if matches!(self.life, Life::Short) {
+            self.short_for += now.saturating_sub(self.now);
+        }
         self.now = now;
+    }
+
+    pub fn take(&mut self, input: Input, now: Duration) {
+        self.advance(now);
         match input {
             Input::Joined(id, member) => {
                 self.members.add(id, member);
@@ -185,10 +199,8 @@ impl Machine {
             Input::Unlinked { first, cause } => {
                 let seats = self.plan().map_or(&[][..], |plan| &plan.placement.seats);
                 let member = if first { seats.first() } else { seats.last() }.map(|seat| seat.member);
-                self.fail(
-                    member,
-                    format!("on the way {} it, {cause}", if first { "to" } else { "back from" }),
-                );
+                let way = if first { "to" } else { "back from" };
+                self.fail_by(true, member, format!("on the way {way} it, {cause}"));
             }
             Input::Cancelled(id) => self.scheduler.cancel(id),
             Input::Tick => {
@@ -200,7 +212,7 @@ impl Machine {
 
     /// Fills the pipeline, and returns all that there is to do.
     pub fn actions(&mut self, now: Duration) -> Vec<Action> {
-        self.now = now;
+        self.advance(now);
         while let Life::Planned(plan) = &mut self.life
             && let Some(step) = self.scheduler.next_step(now)
         {
@@ -221,6 +233,9 @@ impl Machine {
     }
 
     fn follow(&mut self, member: MemberId, report: Kind) {
+        if let Kind::Failure(failure) = report {
+            return self.hear_of(member, failure);
+        }
         let Some((id, seat)) = self.plan().and_then(|plan| Some((plan.id, plan.seat(member)?))) else {
             return;
         };
@@ -234,7 +249,28 @@ impl Machine {
                 self.status.stages[seat].allocated_bytes = ready.allocated_bytes;
                 self.loaded(member);
             }
-            Kind::Failure(failure) if failure.plan == id => self.fail(Some(member), failure.cause),
+            _ => (),
+        }
+    }
+
+    fn hear_of(&mut self, member: MemberId, failure: Failure) {
+        let (site, Failure { plan: id, cause, .. }) = (failure.site(), failure);
+        match &self.life {
+            Life::Planned(plan) if plan.id == id => {
+                let seats = &plan.placement.seats;
+                let Some(seat) = plan.seat(member) else { return };
+                // Each worker has shown that it can send, by joining, but not that it can be reached.
+                match seats.get(seat + seats[seat].status.ranks.max(1)).filter(|_| site == Site::NextLink) {
+                    Some(next) => self.fail_by(true, Some(next.member), format!("on the way to it, {cause}")),
+                    None => self.fail_by(site != Site::Device, Some(member), cause),
+                }
+            }
+            Life::Settling(failed) if failed.id == id && failed.by_link && site == Site::Device => {
+                let incident = self.incident("failure", Some(member), cause, faults::REPLAN);
+                if let Life::Settling(failed) = &mut self.life {
+                    (failed.member, failed.incident, failed.by_link) = (Some(member), incident, false);
+                }
+            }
             _ => (),
         }
     }
@@ -261,7 +297,7 @@ impl Machine {
 
     fn become_ready(&mut self) {
         if self.plan().is_some_and(|plan| plan.loading.is_empty()) {
-            (self.served, self.stalled, self.down_since, self.pause) = (true, false, None, SETTLE);
+            (self.served, self.stalled, self.short_for, self.pause) = (true, false, Duration::ZERO, SETTLE);
             (self.status.state, self.status.detail) = (State::Ready, String::new());
         }
     }
@@ -280,10 +316,11 @@ impl Machine {
                     return;
                 }
             }
-            (Cargo::Faulted { seat, faults }, Some(step))
-                if (seat as usize) < seats.len() && !faults.is_empty() =>
-            {
-                return self.repair(seats[seat as usize].member, faults, &step);
+            (Cargo::Faulted(faults), Some(step)) if !faults.is_empty() => {
+                let seated = |(seat, fault)| Some((seats.get(seat as usize)?.member, fault));
+                if let Some(faults) = faults.into_iter().map(seated).collect() {
+                    return self.repair(faults, &step);
+                }
             }
             _ => (),
         }

@@ -31,13 +31,13 @@ pub(crate) struct Members(pub BTreeMap<MemberId, Member>);
 
 impl Members {
     /// A name that is taken gets a number, so that an error points at one worker.
-    pub fn add(&mut self, id: MemberId, mut member: Member) -> &Member {
+    pub fn add(&mut self, id: MemberId, mut member: Member) {
         let (wanted, mut number) = (member.name.clone(), 1);
         while self.0.values().any(|other| other.name == member.name) {
             number += 1;
             member.name = format!("{wanted}#{number}");
         }
-        self.0.entry(id).or_insert(member)
+        self.0.insert(id, member);
     }
 
     pub fn remote(&self) -> usize {

@@ -14,7 +14,7 @@ mod tests;
 use std::ops::Range;
 use std::rc::Rc;
 
-pub(crate) use device::{Device, Link};
+pub(crate) use device::{Device, Link, host};
 pub(crate) use group::Group;
 use group::Groups;
 pub(crate) use pipeline::Speed;
@@ -128,7 +128,9 @@ impl<'a> Planner<'a> {
     /// The least and the most that a plan's context may be.
     fn contexts(&self) -> [usize; 2] {
         let most = self.model.spec().context.min(self.settings.most_context.unwrap_or(usize::MAX));
-        self.settings.context.map_or([USEFUL_CONTEXT.min(most), most], |asked| [asked; 2])
+        self.settings
+            .context
+            .map_or([USEFUL_CONTEXT.max(self.settings.wanted_context).min(most), most], |asked| [asked; 2])
     }
 
     fn demand(&self) -> Demand {

@@ -164,6 +164,12 @@ impl Scheduler {
         ids.into_iter().for_each(|id| self.fail(id, error.clone()));
     }
 
+    /// The context that the longest open request needs to go on.
+    pub fn needed_context(&self) -> usize {
+        let jobs = self.running.iter().map(|running| &running.job).chain(&self.queue);
+        jobs.map(|job| job.tokens.len() + 1).max().unwrap_or(0)
+    }
+
     pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), RequestError> {
         if self.queue.len() >= MAX_QUEUED && id != PROBE {
             return Err(RequestError::Busy(self.queue.len()));

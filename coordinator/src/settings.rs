@@ -21,6 +21,8 @@ pub struct Settings {
     pub context: Option<usize>,
     /// Without `context`, take no more than this.
     pub most_context: Option<usize>,
+    /// Without `context`, take a slower plan if only that holds this many.
+    pub wanted_context: usize,
     /// KV pages beyond those of one context, so that several long requests can run at once.
     pub extra_pages: usize,
     /// Never quarantine a device. For tests that inject many faults.

@@ -32,8 +32,9 @@ pub enum Cargo {
     Step(Step),
     /// The last stage is done, and every verdict was clean.
     Sampled(Vec<Sampled>, Drafts),
-    /// Later stages pass this on without running the step. `seat` counts the ranks of all stages, in order.
-    Faulted { seat: u32, faults: Vec<Fault> },
+    /// Later stages pass this on without running the step. Each fault has its seat, which counts the ranks of all
+    /// stages in order.
+    Faulted(Vec<(u32, Fault)>),
 }
 
 /// Sends both lengths, a hash of all that follows, `head` in postcard encoding, and the four-byte `values` as they

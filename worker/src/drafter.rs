@@ -6,7 +6,9 @@
 
 use tandem_kernels::{Backend, Norm, Op, PageTables, Parts, Program, shifted_seed};
 use tandem_model::{DrafterSpec, ModelSpec, Piece, Tensor};
-use tandem_step::{DECODE_ROWS, KvType, Limits, PAGE_TOKENS, Phase, Sampled, Sampling, Sequence, Step};
+use tandem_step::{
+    DECODE_ROWS, KvType, LAST_SAMPLED, Limits, PAGE_TOKENS, Phase, Sampled, Sampling, Sequence, Step,
+};
 
 use crate::{Result, build_program};
 
@@ -150,7 +152,7 @@ impl Drafter {
         if !continues {
             window = Window::default();
         }
-        let unpaired = window.unpaired.take().filter(|_| window.next == start);
+        let unpaired = window.unpaired.take().filter(|_| window.next == start && known[0] != LAST_SAMPLED);
         let earlier = unpaired.iter().map(|residual| (&residual[..], known[0]));
         let own = residuals.iter().copied().zip(following).skip(window.next.saturating_sub(start));
         let pairs: Vec<_> = earlier.chain(own).collect();

@@ -87,29 +87,28 @@ fn out_of_turn() -> Error {
     Error::Other("another rank of this stage spoke out of turn".into())
 }
 
-/// The rank to blame and its faults, unless every verdict is clean. `sums` names the sums, if they are checked.
-pub(crate) fn blame(verdicts: &[Verdict], sums: &[String]) -> Option<(usize, Vec<Fault>)> {
-    let faulty = |shows: fn(&Fault) -> bool| {
-        let rank = verdicts.iter().position(|verdict| verdict.faults.iter().any(shows))?;
-        Some((rank, verdicts[rank].faults.clone()))
-    };
+/// The faults to report, each with its rank. `sums` names the sums, if they are checked.
+pub(crate) fn blame(verdicts: &[Verdict], sums: &[String]) -> Vec<(usize, Fault)> {
+    let mut faults = (verdicts.iter().enumerate())
+        .flat_map(|(rank, verdict)| verdict.faults.iter().map(move |fault| (rank, fault.clone())));
+    let damage = Vec::from_iter(faults.clone().filter(|(_, fault)| !matches!(fault, Fault::NotFinite(_))));
     let dissent = || {
         sums.iter().enumerate().find_map(|(index, name)| {
             let sum = |rank: usize| verdicts[rank].sums.get(index);
             let votes = |&rank: &usize| (0..verdicts.len()).filter(|&other| sum(other) == sum(rank)).count();
             let rank = (0..verdicts.len()).rev().min_by_key(votes)?;
-            (votes(&rank) < verdicts.len()).then(|| (rank, vec![Fault::Sum(name.clone())]))
+            (votes(&rank) < verdicts.len()).then(|| (rank, Fault::Sum(name.clone())))
         })
     };
     // A value that is not finite spreads to every rank, and its bits may differ there, so it says least.
-    faulty(|fault| !matches!(fault, Fault::NotFinite(_))).or_else(|| faulty(|_| true)).or_else(dissent)
+    if damage.is_empty() { Vec::from_iter(faults.next().or_else(dissent)) } else { damage }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn blamed(verdicts: &[(&[Fault], [u32; 2])]) -> Option<(usize, Vec<Fault>)> {
+    fn blamed(verdicts: &[(&[Fault], [u32; 2])]) -> Vec<(usize, Fault)> {
         let verdict = |(faults, sums): &(&[Fault], [u32; 2])| Verdict {
             faults: faults.to_vec(),
             sums: sums.to_vec(),
@@ -120,8 +119,8 @@ mod tests {
 
     #[test]
     fn the_odd_one_out_is_blamed_for_a_sum() {
-        let sum = |rank| Some((rank, vec![Fault::Sum("blk.0.ffn".into())]));
-        assert_eq!(blamed(&[(&[], [1, 2]), (&[], [1, 2])]), None);
+        let sum = |rank| [(rank, Fault::Sum("blk.0.ffn".into()))];
+        assert_eq!(blamed(&[(&[], [1, 2]), (&[], [1, 2])]), []);
         assert_eq!(blamed(&[(&[], [1, 2]), (&[], [1, 3])]), sum(1));
         assert_eq!(blamed(&[(&[], [1, 3]), (&[], [1, 2]), (&[], [1, 2])]), sum(0));
     }
@@ -129,6 +128,7 @@ mod tests {
     #[test]
     fn damage_is_blamed_before_the_overflow_that_it_causes() {
         let (overflow, damage) = ([Fault::NotFinite("output".into())], [Fault::Weights("w".into())]);
-        assert_eq!(blamed(&[(&overflow, [1, 2]), (&damage, [1, 3])]), Some((1, damage.to_vec())));
+        assert_eq!(blamed(&[(&overflow, [1, 2]), (&damage, [1, 3])]), [(1, damage[0].clone())]);
+        assert_eq!(blamed(&[(&damage, [1, 2]), (&damage, [1, 2])]).len(), 2);
     }
 }

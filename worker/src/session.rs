@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tandem_kernels::{Audited, Backend, Device, History, Op, PageTables, Probe};
 use tandem_model::{DrafterSpec, Model, Piece, Shard, Tensor};
+use tandem_proto::cluster::failure::Site;
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Hello, Order, PROTOCOL, Progress, Ready, Report};
 use tandem_step::{KvType, Limits, Verify};
@@ -141,6 +142,11 @@ impl Session {
         self.reports.send(Report { kind: Some(kind) }).ok();
     }
 
+    fn fail(&self, plan: u64, site: Site, cause: String) {
+        tracing::debug!(worker = self.worker.name, "the stage stopped: {cause}");
+        self.report(Kind::Failure(Failure { plan, cause, site: site.into() }));
+    }
+
     /// Returns when the orders end and the device is free. `home` is where the coordinator's process takes
     /// steps, unless it is this one.
     pub(crate) async fn follow(
@@ -172,7 +178,7 @@ impl Session {
         let work = postcard::from_bytes::<Work>(&assignment.work);
         let Some(work) = work.ok().filter(|(shard, ..)| shard.is_sound() && shard.ranks == addresses.len())
         else {
-            self.report(Kind::Failure(Failure { plan, cause: "the assignment is malformed".into() }));
+            self.fail(plan, Site::Device, "the assignment is malformed".into());
             return orders.next().await;
         };
         let Shard { rank, ranks, .. } = work.0;
@@ -191,13 +197,16 @@ impl Session {
         let cause = tokio::select! {
             biased;
             order = orders.next() => Err(order),
-            error = carry => Ok(error.to_string()),
-            ended = &mut thread => Ok(ended.map_or_else(|panic| panic.to_string(), |Err(error)| error.to_string())),
+            error = carry => Ok((Site::NextLink, error.to_string())),
+            ended = &mut thread => Ok(match ended {
+                Ok(Err(Error::Link(error))) => (Site::Link, error.to_string()),
+                Ok(Err(error)) => (Site::Device, error.to_string()),
+                Err(panic) => (Site::Device, panic.to_string()),
+            }),
         };
         drop(release);
-        if let Ok(cause) = &cause {
-            tracing::debug!(worker = self.worker.name, "the stage stopped: {cause}");
-            self.report(Kind::Failure(Failure { plan: mailbox.plan, cause: cause.clone() }));
+        if let Ok((site, cause)) = &cause {
+            self.fail(plan, *site, cause.clone());
         }
         if !thread.is_finished() {
             thread.await.ok();
@@ -218,6 +227,8 @@ impl Session {
     ) -> Result<Stage> {
         let (spec, layers) = (&shard.spec, &shard.layers);
         let mut loaded_bytes = 0;
+        // It shows that the last stage has let go of the device, however long the first tensor takes.
+        self.report(Kind::Progress(Progress { plan, loaded_bytes }));
         let mut fetch = |source: &mut Fetch, piece: &Piece| {
             if released.load(Ordering::Relaxed) {
                 return Err(LinkError::Closed.into());

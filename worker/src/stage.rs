@@ -98,16 +98,15 @@ impl Stage {
         if self.checked && !self.first && input_sum != frame.rows_sum {
             verdicts[0].faults.insert(0, Fault::Activations);
         }
-        Ok(match blame(&verdicts, if self.checked { &self.sums } else { &[] }) {
-            Some((rank, faults)) => {
-                let cargo = Cargo::Faulted { seat: self.seat + rank as u32, faults };
-                Frame { cargo, rows: Vec::new(), ..frame }
-            }
-            None if self.last => {
-                let drafts = self.draft(step, &rows, &sampled)?;
-                Frame { cargo: Cargo::Sampled(sampled, drafts), rows: Vec::new(), ..frame }
-            }
-            None => Frame { rows, rows_sum, ..frame },
+        let faults = blame(&verdicts, if self.checked { &self.sums } else { &[] });
+        Ok(if !faults.is_empty() {
+            let seated = faults.into_iter().map(|(rank, fault)| (self.seat + rank as u32, fault));
+            Frame { cargo: Cargo::Faulted(seated.collect()), rows: Vec::new(), ..frame }
+        } else if self.last {
+            let drafts = self.draft(step, &rows, &sampled)?;
+            Frame { cargo: Cargo::Sampled(sampled, drafts), rows: Vec::new(), ..frame }
+        } else {
+            Frame { rows, rows_sum, ..frame }
         })
     }
 }

@@ -81,18 +81,17 @@ impl Machine {
         }
     }
 
-    /// Takes the verdict that `member` gave on the oldest step in flight.
-    pub(super) fn repair(&mut self, member: MemberId, faults: Vec<Fault>, step: &Oldest) {
-        let (kernels, others): (Vec<_>, Vec<_>) =
-            faults.into_iter().partition(|fault| matches!(fault, Fault::Kernel { .. }));
-        let mut last = self.condemn_kernels(member, &kernels, step);
+    /// Takes the verdicts that the members of one stage gave on the oldest step in flight.
+    pub(super) fn repair(&mut self, faults: Vec<(MemberId, Fault)>, step: &Oldest) {
+        let mut last = self.condemn_kernels(&faults, step);
         let replaced = last.clone();
+        let others = faults.iter().filter(|(_, fault)| !matches!(fault, Fault::Kernel { .. }));
         // The first of the gravest is the cause. If a void step's fault is real, it will come up again.
-        let gravest = others.iter().rev().max_by_key(|fault| kind(fault).1).filter(|_| !step.void);
+        let gravest = others.rev().max_by_key(|(_, fault)| kind(fault).1).filter(|_| !step.void);
         let mut reload = false;
         match gravest {
-            Some(Fault::NotFinite(_)) if last.is_some() => (),
-            Some(fault @ Fault::NotFinite(_)) => match self.scheduler.overflowed() {
+            Some((_, Fault::NotFinite(_))) if last.is_some() => (),
+            Some(&(member, ref fault @ Fault::NotFinite(_))) => match self.scheduler.overflowed() {
                 Some(PROBE) => {
                     let incident = last.insert(self.record_fault(member, fault, step, REPLAN));
                     self.strike(Some(member), incident);
@@ -113,7 +112,7 @@ impl Machine {
                     self.scheduler.rerun(&incident);
                 }
             },
-            Some(fault) => {
+            Some(&(member, ref fault)) => {
                 let repair = match fault {
                     Fault::Weights(_) => REPLAN,
                     Fault::Cache(_) | Fault::State(_) => "its requests are replayed from their first token",
@@ -133,7 +132,9 @@ impl Machine {
             self.scheduler.rebuild_all(replaced.as_ref());
         }
         self.scheduler.discard();
-        if let Some(incident) = last.filter(|_| reload || self.can_quarantine(member)) {
+        if let Some(incident) =
+            last.filter(|_| reload || faults.iter().any(|&(member, _)| self.can_quarantine(member)))
+        {
             self.replan(&incident);
         }
     }
@@ -148,11 +149,11 @@ impl Machine {
         }
     }
 
-    /// The worker has replaced these kernels. Returns the last incident, unless the step only repeats an earlier one's.
-    fn condemn_kernels(&mut self, member: MemberId, faults: &[Fault], step: &Oldest) -> Option<Incident> {
+    /// The workers have replaced any kernels among these. Returns the last incident, unless the step only repeats an earlier one's.
+    fn condemn_kernels(&mut self, faults: &[(MemberId, Fault)], step: &Oldest) -> Option<Incident> {
         let earlier = self.plan()?.condemned.clone();
         let mut last = None;
-        for fault in faults {
+        for &(member, ref fault) in faults {
             let Fault::Kernel { kernel, suspect_steps, .. } = fault else { continue };
             let mut phases =
                 earlier.iter().filter(|(by, name, _)| *by == member && name == kernel).map(|old| old.2);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::faults::REPLAN;
 use super::health::Standing;
-use super::{Action, Life, Machine, Plan, SETTLE};
+use super::{Action, Failed, Life, Machine, Plan, SETTLE};
 use crate::assignment::Placement;
 use crate::members::{MemberId, Members};
 use crate::{Incident, LinkStatus, PlanError, Quarantine, RequestError, Split, StartError, State};
@@ -24,16 +24,22 @@ const LOAD_WAIT: Duration = Duration::from_secs(600);
 impl Machine {
     /// The best plan over the members in good standing, or failing that, over all that are not broken.
     pub(super) fn place(&self) -> Result<Placement, Option<PlanError>> {
-        let over = |worst: Standing| {
-            let fit = self.members.0.iter().filter(|(id, _)| self.health.standing(**id) <= worst);
-            let members = Members(fit.map(|(id, member)| (*id, member.clone())).collect());
-            if members.0.is_empty() {
-                Err(None)
-            } else {
-                (self.planner)(&members, self.next_plan).map_err(Some)
+        self.place_over(Standing::Sound).or_else(|_| self.place_over(Standing::Unreliable))
+    }
+
+    fn place_over(&self, worst: Standing) -> Result<Placement, Option<PlanError>> {
+        let fit = self.members.0.iter().filter(|(id, _)| self.health.standing(**id) <= worst);
+        let mut members = Members(fit.map(|(id, member)| (*id, member.clone())).collect());
+        while !members.0.is_empty() {
+            match (self.planner)(&members, self.next_plan, self.scheduler.needed_context()) {
+                // A split that takes every worker must not end because one too many has joined.
+                Err(PlanError::TooManyDevices { .. } | PlanError::Unreachable(..)) if self.served => {
+                    members.0.pop_last();
+                }
+                plan => return plan.map_err(Some),
             }
-        };
-        over(Standing::Sound).or_else(|_| over(Standing::Unreliable))
+        }
+        Err(None)
     }
 
     /// Plans if that is possible, and otherwise says what is missing.
@@ -79,10 +85,17 @@ impl Machine {
         self.list_members();
     }
 
-    /// A loading worker has reported.
+    /// A loading worker has reported. Those that have all their weights may be waiting for it, so it stays due first.
     pub(super) fn heard_from(&mut self, member: MemberId) {
-        let until = self.now + LOAD_WAIT;
-        self.plan().and_then(|plan| plan.loading.get_mut(&member)).into_iter().for_each(|due| *due = until);
+        let Life::Planned(plan) = &mut self.life else { return };
+        for (seat, status) in plan.placement.seats.iter().zip(&self.status.stages) {
+            let Some(due) = plan.loading.get_mut(&seat.member) else { continue };
+            if seat.member == member {
+                *due = self.now + LOAD_WAIT;
+            } else if status.loaded_bytes >= status.weight_bytes {
+                *due = self.now + LOAD_WAIT + SETTLE;
+            }
+        }
     }
 
     /// Gives up the plan, if there is one.
@@ -91,7 +104,6 @@ impl Machine {
             self.actions.push(Action::Disconnect);
             self.actions.extend(plan.placement.seats.iter().map(|seat| Action::Order(seat.member, None)));
             self.scheduler.halt(incident);
-            self.down_since.get_or_insert(self.now);
         }
         (self.status.state, self.status.stages) = (State::Waiting, Vec::new());
         self.status.reasons.clear();
@@ -100,29 +112,41 @@ impl Machine {
 
     pub(super) fn replan(&mut self, incident: &Incident) {
         self.halt(Some(incident));
-        if !self.served && self.members.0.keys().any(|&id| self.health.standing(id) != Standing::Sound) {
+        // A start goes on without a failing worker only if that is on another host and is not needed.
+        let mut failing = self.members.0.keys().filter(|&&id| self.health.standing(id) != Standing::Sound);
+        if !self.served
+            && failing.any(|&id| !self.is_remote(Some(id)) || self.place_over(Standing::Sound).is_err())
+        {
             return self.actions.push(Action::Stop(StartError::Load(incident.to_string())));
         }
         self.gather();
     }
 
+    fn is_remote(&self, member: Option<MemberId>) -> bool {
+        member.and_then(|member| self.members.0.get(&member)).is_some_and(|member| member.address.is_some())
+    }
+
+    pub(super) fn fail(&mut self, member: Option<MemberId>, cause: String) {
+        self.fail_by(false, member, cause);
+    }
+
     /// A worker or a link has failed. A worker that goes breaks its neighbours' links, and they may be the first
     /// to report, so blame waits a moment.
-    pub(super) fn fail(&mut self, member: Option<MemberId>, cause: String) {
+    pub(super) fn fail_by(&mut self, by_link: bool, member: Option<MemberId>, cause: String) {
         let Some(plan) = self.plan() else { return };
-        let seats = plan.placement.seats.iter().map(|seat| seat.member).collect();
+        let (id, seats) = (plan.id, plan.placement.seats.iter().map(|seat| seat.member).collect());
         let incident = self.incident("failure", member, cause, REPLAN);
         self.scheduler.set_back(&incident);
         self.halt(Some(&incident));
         let until = self.now + if self.served { self.pause } else { 5 * SETTLE };
         self.pause = (2 * self.pause).min(100 * SETTLE);
-        self.life = Life::Settling { until, seats, member, incident };
+        self.life = Life::Settling(Failed { id, until, seats, member, incident, by_link });
     }
 
     pub(super) fn leave(&mut self, member: MemberId) {
         let seated = match &self.life {
             Life::Planned(plan) => plan.seat(member).is_some(),
-            Life::Settling { seats, .. } => seats.contains(&member),
+            Life::Settling(Failed { seats, .. }) => seats.contains(&member),
             Life::Short => false,
         };
         let repair = "the model is loaded on the other workers, and open requests are replayed";
@@ -142,7 +166,7 @@ impl Machine {
     pub(super) fn review(&mut self) {
         match &self.life {
             Life::Short => return self.gather(),
-            Life::Settling { .. } => (),
+            Life::Settling(_) => (),
             Life::Planned(Plan { placement: old, better, .. }) => {
                 let helps = |new: &Placement| match self.settings.split {
                     Split::Auto => {
@@ -152,14 +176,15 @@ impl Machine {
                 };
                 // Open requests may need all the context that they were promised.
                 let due = |new: Placement| {
-                    if new.context < old.context { Duration::MAX } else { self.now + TAKE_UP }
+                    let soon = (self.now + TAKE_UP).min(better.unwrap_or(Duration::MAX));
+                    if new.context < old.context { Duration::MAX } else { soon }
                 };
                 let new = self.place().ok();
                 // Its reasons cover the workers that have joined since.
                 if let Some(same) = new.as_ref().filter(|new| new.has_seats_of(old)) {
                     self.status.reasons.clone_from(&same.reasons);
                 }
-                let due = new.filter(helps).map(|new| due(new).min(better.unwrap_or(Duration::MAX)));
+                let due = new.filter(helps).map(due);
                 self.plan().into_iter().for_each(|plan| plan.better = due);
             }
         }
@@ -173,15 +198,17 @@ impl Machine {
         }
         let (now, idle) = (self.now, self.scheduler.is_idle());
         match &self.life {
-            Life::Short if self.down_since.is_some_and(|since| now >= since + PATIENCE) => {
+            Life::Short if self.short_for >= PATIENCE => {
                 let (seconds, detail) = (PATIENCE.as_secs(), &self.status.detail);
                 let cause = format!("the cluster has been short of workers for {seconds} seconds: {detail}");
                 self.scheduler.fail_queued(|_| true, &RequestError::Failed(cause));
             }
-            Life::Settling { until, incident, .. } if now >= *until && !self.served => {
+            Life::Settling(Failed { until, member, incident, .. })
+                if now >= *until && !self.served && !self.is_remote(*member) =>
+            {
                 self.actions.push(Action::Stop(StartError::Load(incident.to_string())));
             }
-            Life::Settling { until, member, incident, .. } if now >= *until => {
+            Life::Settling(Failed { until, member, incident, .. }) if now >= *until => {
                 let (member, incident) = (*member, incident.clone());
                 let incident = self.record(incident);
                 self.strike(member, &incident);

@@ -50,10 +50,14 @@ impl Link {
     }
 }
 
+/// `None` for the coordinator's own.
+pub(crate) fn host(address: Option<SocketAddr>) -> Option<IpAddr> {
+    address.map(|address| address.ip()).filter(|host| !host.is_loopback())
+}
+
 impl Device {
-    /// `None` for the coordinator's own host.
     pub fn host(&self) -> Option<IpAddr> {
-        self.address.map(|address| address.ip()).filter(|host| !host.is_loopback())
+        host(self.address)
     }
 }
 

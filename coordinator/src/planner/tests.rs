@@ -118,6 +118,16 @@ fn a_slow_device_is_used_only_when_needed_or_asked_for() {
 }
 
 #[test]
+fn a_slower_plan_is_taken_if_only_that_holds_the_context_that_is_wanted() {
+    let wanting = |wanted_context, slow| {
+        let settings = Settings { wanted_context, ..Settings::default() };
+        plan_with(&MODEL, &[local(6.0, 900.0), local(slow, 20.0)], &settings).context
+    };
+    assert!(wanting(0, 64.0) < 32_768 && wanting(32_768, 64.0) >= 32_768);
+    assert_eq!(wanting(32_768, 0.5), wanting(0, 0.5));
+}
+
+#[test]
 fn shares_follow_speed_unless_memory_forbids() {
     let share = |gibibytes| plan(&[local(gibibytes, 900.0), local(4.0, 300.0)], Split::Tensor, Some(16_384));
     let of_the_fast = |plan: Forecast| plan.stages.iter().find(|seat| seat.worker == "w0").unwrap().share;
@@ -129,7 +139,7 @@ fn shares_follow_speed_unless_memory_forbids() {
 fn workers_on_one_card_share_its_memory_and_its_speed() {
     let mut half = local(10.0, 900.0);
     (half.device.memory_pool, half.device.hardware) = ("card".into(), "card".into());
-    let workers = [half.clone(), half];
+    let workers = [half.clone(), Member { address: worker(1, GIGABIT, 0.0, 0.0).address, ..half }];
     let (one, two) = (plan(&workers, Split::Auto, None), plan(&workers, Split::Tensor, None));
     assert_eq!((seats(&one).as_str(), one.stages[0].offered_bytes), ("w0 0-32", 10 * GIB));
     assert!(two.stages.iter().all(|seat| seat.offered_bytes == 5 * GIB));

@@ -10,6 +10,8 @@ use super::{Flight, Part, Running, Scheduler};
 const DEADLINE: f64 = 0.1;
 /// The part of the deadline that is planned, as steps vary.
 const DEADLINE_SHARE: f64 = 0.9;
+/// No chunk is cut to less than a full one over this. Fewer rows leave a large card idle, and take no less time.
+const MOST_SHRINKING: usize = 16;
 
 /// One request's share of a step.
 pub(super) struct Share {
@@ -64,7 +66,7 @@ impl Scheduler {
         for index in order.into_iter().take(DECODE_ROWS) {
             let running = &self.running[index];
             let cost = self.prefill_cost.row(running.sent);
-            let least = if shares.is_empty() { PREFILL_ALIGNMENT } else { 0 };
+            let least = if shares.is_empty() { PREFILL_ALIGNMENT.max(rows / MOST_SHRINKING) } else { 0 };
             let chunk = running.chunk(rows.min(((seconds / cost) as usize).max(least)));
             if chunk > 0 {
                 (rows, seconds) = (rows - chunk, seconds - cost * chunk as f64);

@@ -108,10 +108,10 @@ impl Job {
     pub fn consult(&mut self, vocab: usize) -> Result<(), RequestError> {
         self.guide.take_if(|guide| self.steering.is_none() && guide.is_spent());
         if let Some(guide) = self.guide.as_mut().filter(|_| self.steering.is_none()) {
-            let steering = guide.steer(&self.tokens[self.prompt..]).map_err(RequestError::Failed)?;
+            let steering = guide.steer(&self.tokens[self.prompt..]).map_err(RequestError::Invalid)?;
             if !steering.fits(vocab) {
                 let problem = "the request's constraints allow no token, or bias one outside the vocabulary";
-                return Err(RequestError::Failed(problem.into()));
+                return Err(RequestError::Invalid(problem.into()));
             }
             self.steering = Some(steering);
         }

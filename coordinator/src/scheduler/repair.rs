@@ -121,7 +121,9 @@ impl Scheduler {
         let Some(&Flight { number, phase, .. }) = self.flights.front() else { return };
         // A stage does not count the steps that had faulted before they reached it.
         let first = (self.faulted.iter().rev())
-            .fold(number.saturating_sub(suspect_steps), |first, &step| first - u64::from(step >= first))
+            .fold(number.saturating_sub(suspect_steps), |first, &step| {
+                first.saturating_sub(u64::from(step >= first))
+            })
             .max(self.first_step);
         let jobs = self.running.iter().map(|running| &running.job).chain(&self.queue);
         let tainted =

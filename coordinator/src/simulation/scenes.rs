@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use tandem_proto::cluster::failure::Site;
 use tandem_step::{Fault, Limits, Phase};
 
 use super::client::{Client, Wish};
 use super::toy::{BadKernel, FIRST_ANSWER_TOKEN, POISON, Toy};
-use super::world::{Setup, World};
+use super::world::{LAYERS, Setup, World};
 use crate::scheduler::MAX_QUEUED;
 use crate::{RequestError, Settings, Split, State};
 
@@ -270,6 +271,40 @@ fn a_worker_that_helps_is_taken_up_when_idle_or_within_a_minute() {
         world.finish();
         assert_eq!((world.status().spare.len(), kinds(&world)), (1, vec![]));
     }
+}
+
+#[test]
+fn a_failure_is_blamed_on_the_device_behind_a_broken_link() {
+    let cases: [(&[_], _); 3] = [
+        (&[(0, Site::NextLink)], 1),
+        (&[(2, Site::NextLink)], 2),
+        (&[(2, Site::Link), (1, Site::Device)], 1),
+    ];
+    for (reports, culprit) in cases {
+        let mut world = World::new(setup(3));
+        let culprit = world.status().stages[culprit].worker.clone();
+        reports.iter().for_each(|&(seat, site)| world.report_failure(world.seats[seat], site, "it broke"));
+        world.run_for(Duration::from_secs(1));
+        assert_eq!((kinds(&world), &world.incidents[0].1.worker), (vec!["failure"], &culprit));
+    }
+}
+
+#[test]
+fn a_start_goes_on_without_a_worker_that_cannot_load() {
+    let mut world = World::starting(setup(3));
+    world.workers.first_entry().unwrap().get_mut().refusal = Some(Site::Device);
+    world.run_until(|world| world.status().state == State::Ready);
+    assert_eq!((world.status().stages.len(), world.status().quarantined.len()), (2, 1));
+}
+
+#[test]
+fn workers_beyond_the_layers_stay_spare() {
+    let mut world = World::new(setup(LAYERS));
+    let stream = streaming(&mut world, 50);
+    (0..2).for_each(|_| world.join());
+    world.kill(world.seats[0], Duration::from_millis(1));
+    world.finish();
+    assert_eq!((&world.clients[&stream].end, world.status().spare.len()), (&Some(Ok(())), 1));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
+use tandem_proto::cluster::failure::Site;
 use tandem_step::{Fault, Limits, PAGE_TOKENS, Phase};
 
 use super::client::Wish;
@@ -75,7 +76,7 @@ fn harm(world: &mut World, rng: &mut Rng) {
             device.bad_kernel = Some(BadKernel { phase, steps: 0, audit_after: rng.u64(..20) });
             world.deceived = true;
         }
-        16 => world.report_failure(member, "the device has failed"),
+        16 => world.report_failure(member, Site::Device, "the device has failed"),
         17 => world.give(Input::Unlinked { first: rng.bool(), cause: "a frame was refused".into() }),
         18 if rng.bool() => world.workers.get_mut(&member).expect("it has a device").silent = true,
         19 if rng.bool() => {
@@ -88,7 +89,7 @@ fn harm(world: &mut World, rng: &mut Rng) {
                 Duration::from_millis(if rng.bool() { rng.u64(..50) } else { rng.u64(..3000) }),
             );
             if let Some(&neighbour) = world.seats.get(seat + 1).filter(|_| rng.bool()) {
-                world.report_failure(neighbour, "the link broke");
+                world.report_failure(neighbour, Site::Link, "the link broke");
             }
         }
     }

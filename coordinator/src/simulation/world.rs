@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use tandem_proto::cluster::failure::Site;
 use tandem_proto::cluster::report::Kind;
 use tandem_proto::cluster::{self, Assignment, Failure, Ready};
 use tandem_step::{Drafts, Fault, Limits, PAGE_TOKENS, Phase, Sampled, Step};
@@ -17,6 +18,7 @@ use crate::scheduler::RequestId;
 use crate::{Event, Incident, PlanError, RequestError, Settings, Split, StageStatus, State, Status};
 
 const TICK: Duration = Duration::from_millis(250);
+pub const LAYERS: usize = 64;
 
 #[derive(Clone)]
 pub struct Setup {
@@ -50,6 +52,9 @@ impl Setup {
             });
         }
         let used = if self.settings.split == Split::Auto { offered.min(self.needed + 1) } else { offered };
+        if used > LAYERS * self.ranks {
+            return Err(PlanError::TooManyDevices { layers: LAYERS, devices: used });
+        }
         let seat = |(seat, (&member, details)): (u32, (_, &Member))| Seat {
             member,
             assignment: Assignment { plan, stage: seat, ..Assignment::default() },
@@ -76,6 +81,8 @@ pub struct Worker {
     pub silent: bool,
     /// Every device that it opens has this.
     pub defect: Option<Fault>,
+    /// It reports this instead of loading.
+    pub refusal: Option<Site>,
     busy_until: Duration,
 }
 
@@ -109,10 +116,16 @@ pub struct World {
 
 impl World {
     /// Returns when it is ready.
-    pub fn new(mut setup: Setup) -> Self {
+    pub fn new(setup: Setup) -> Self {
+        let mut world = Self::starting(setup);
+        world.run_until(|world| world.status().state == State::Ready);
+        world
+    }
+
+    pub fn starting(mut setup: Setup) -> Self {
         setup.settings.remote_workers = Some(setup.workers);
         let planning = setup.clone();
-        let planner = Box::new(move |members: &_, plan| planning.place(members, plan));
+        let planner = Box::new(move |members: &_, plan, _| planning.place(members, plan));
         let mut world = Self {
             machine: Machine::new(setup.settings.clone(), planner, VOCAB, setup.toy.recurrent, 0),
             setup,
@@ -129,7 +142,6 @@ impl World {
         };
         (0..world.setup.workers).for_each(|_| world.join());
         world.after(TICK, Input::Tick);
-        world.run_until(|world| world.status().state == State::Ready);
         world
     }
 
@@ -162,8 +174,8 @@ impl World {
         self.after(delay, Input::Left(member));
     }
 
-    pub fn report_failure(&mut self, member: MemberId, cause: &str) {
-        let failure = Failure { plan: self.plan.unwrap_or(u64::MAX), cause: cause.into() };
+    pub fn report_failure(&mut self, member: MemberId, site: Site, cause: &str) {
+        let failure = Failure { plan: self.plan.unwrap_or(u64::MAX), cause: cause.into(), site: site.into() };
         self.workers.entry(member).and_modify(|worker| worker.device = None);
         self.after(self.setup.latency, Input::Reported(member, Kind::Failure(failure)));
     }
@@ -244,7 +256,9 @@ impl World {
         let result = match before {
             Some(Err(faulted)) => Err(faulted),
             before => match (device.run(&step, number), before) {
-                (Err(faults), _) => Err(Cargo::Faulted { seat: seat as u32, faults }),
+                (Err(faults), _) => {
+                    Err(Cargo::Faulted(faults.into_iter().map(|fault| (seat as u32, fault)).collect()))
+                }
                 (Ok(own), Some(Ok(earlier))) => {
                     let merge =
                         |(own, earlier)| if own == earlier { own } else { Sampled { logprobs: None, ..own } };
@@ -296,6 +310,9 @@ impl World {
     fn order(&mut self, member: MemberId, assignment: Option<Assignment>) {
         self.seats.extend(assignment.as_ref().map(|_| member));
         let Some(worker) = self.workers.get_mut(&member).filter(|worker| !worker.silent) else { return };
+        if let Some(site) = worker.refusal.filter(|_| assignment.is_some()) {
+            return self.report_failure(member, site, "it refuses");
+        }
         worker.device = assignment.as_ref().map(|_| Device::new(self.setup.toy, self.setup.limits));
         worker.device.iter_mut().for_each(|device| device.lasting = worker.defect.clone());
         if let Some(Assignment { plan, .. }) = assignment {
