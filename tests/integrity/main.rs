@@ -13,29 +13,33 @@ use std::io::Write;
 use tandem_kernels::Device;
 
 macro_rules! cases {
-    ($($cases:tt)*) => {
-        on!(cpu, Device::Cpu { threads: 1 }; $($cases)*);
-        on!(cuda, Device::Cuda(0); $($cases)*);
-        on!(wgpu, Device::Wgpu(0); $($cases)*);
+    ($($name:ident: $case:expr;)*) => {
+        on!(cpu, Device::Cpu { threads: 1 }; $($name: $case;)*);
+        on!(cuda, Device::Cuda(0); $($name: $case;)*);
+        on!(wgpu, Device::Wgpu(0); $(#[ignore = "it takes minutes on a software adapter"] $name: $case;)*);
     };
 }
 
 macro_rules! on {
-    ($module:ident, $device:expr; $($(#[$attribute:meta])* $name:ident: $case:expr;)*) => {
+    ($module:ident, $device:expr; $($cases:tt)*) => {
         mod $module {
             use super::*;
-            $(
-                #[test]
-                $(#[$attribute])*
-                fn $name() {
-                    match $device.open().map(drop) {
-                        Ok(()) => $case($device),
-                        Err(reason) => note(format!("{}::{} skipped: {reason}", stringify!($module), stringify!($name))),
-                    }
-                }
-            )*
+            on!(@tests $module, $device; $($cases)*
+                #[ignore = "it takes minutes"]
+                long_clean_run: clean::a_hundred_thousand_clean_tokens_raise_no_alarm;
+            );
         }
     };
+    (@tests $module:ident, $device:expr; $($(#[$attribute:meta])* $name:ident: $case:expr;)*) => {$(
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            match $device.open().map(drop) {
+                Ok(()) => $case($device),
+                Err(reason) => note(format!("{}::{} skipped: {reason}", stringify!($module), stringify!($name))),
+            }
+        }
+    )*};
 }
 
 cases! {
@@ -56,8 +60,6 @@ cases! {
     wrong_draw: audits::a_wrong_draw_is_caught;
     changing_weights: audits::weights_that_change_as_they_load_are_refused;
     clean_answers: clean::clean_answers_raise_no_alarm;
-    #[ignore = "it takes minutes"]
-    long_clean_run: clean::a_hundred_thousand_clean_tokens_raise_no_alarm;
 }
 
 /// Writes past the test harness's capture, which would hide the line from a passing test.

@@ -70,6 +70,11 @@ pub(crate) fn skip(test: &str, reason: &str) {
     writeln!(std::io::stderr(), "{test} skipped: {reason}").unwrap();
 }
 
+/// Whether to run the checks that take many minutes without a GPU.
+pub(crate) fn is_thorough() -> bool {
+    std::env::var_os("THOROUGH").is_some()
+}
+
 fn reference() -> Subject {
     let open = Box::new(|| Box::<Reference>::default() as _);
     Subject { open, float_tolerance: 1e-5, quantized_tolerance: 1e-5, depth: 256, pages: 4 }

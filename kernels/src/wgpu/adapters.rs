@@ -67,7 +67,7 @@ pub(super) fn get(ordinal: usize) -> Result<Adapter> {
     }))
 }
 
-/// The ordinals of the real GPUs, but for those with one of these UUIDs, which CUDA has.
+/// The ordinals of the GPUs that are worth taking, but for those with one of these UUIDs, which CUDA has.
 pub(super) fn beside_cuda(taken: &[String]) -> Vec<usize> {
     // Vulkan loads every driver that is installed, and a software one brings a compiler of 100 MB.
     let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/mali0", "/dev/kgsl-3d0"];
@@ -85,7 +85,9 @@ pub(super) fn wanted(all: &[Adapter], taken: &[String]) -> Vec<usize> {
         Some(uuid) => !hidden && !taken.contains(uuid),
         None => !hidden && taken.is_empty(),
     };
-    (0..all.len()).filter(|&ordinal| !all[ordinal].is_software() && is_left(&all[ordinal])).collect()
+    // An integrated GPU reads the same RAM as the CPU and may use less of it, so only Apple's is taken unasked.
+    let helps = |adapter: &Adapter| !adapter.shares_ram() || adapter.info.backend == wgpu::Backend::Metal;
+    (0..all.len()).filter(|&ordinal| helps(&all[ordinal]) && is_left(&all[ordinal])).collect()
 }
 
 impl Adapter {

@@ -9,7 +9,7 @@ use tandem_step::{LAST_SAMPLED, Limits, Phase, Sampling, Sequence, Step};
 use super::gpu::{Gpu, best_tier};
 use super::shaders::Tier;
 use super::{Wgpu, adapters};
-use crate::conformance::{Subject, skip, suite};
+use crate::conformance::{Subject, is_thorough, skip, suite};
 use crate::{Backend, Error, Norm, Op, PageTables, Parts, Program, random};
 
 /// Cases share a device, and so its pipelines.
@@ -39,11 +39,25 @@ fn subject(gpu: &Shared) -> Result<Subject, String> {
     Ok(Subject { open, float_tolerance: tolerance, quantized_tolerance: tolerance, depth, pages })
 }
 
-suite!(best, subject(&BEST));
+fn unless_slow(gpu: &Shared) -> Result<Subject, String> {
+    if (**gpu).clone()?.adapter.is_software() && !is_thorough() {
+        return Err("it takes minutes on a software adapter; set THOROUGH=1".into());
+    }
+    subject(gpu)
+}
+
+suite!(best, unless_slow(&BEST));
+
+/// Every operation, and the checksums.
+mod quick {
+    use super::*;
+    suite!(@cases subject(&BEST); records_like_the_reference runs_a_model_on_its_own_tokens
+        finds_planted_keys_at_depth flipped_bits_are_faults);
+}
 
 mod least {
     use super::*;
-    suite!(@cases subject(&LEAST); records_like_the_reference rows_do_not_depend_on_the_batch copies_states
+    suite!(@cases unless_slow(&LEAST); records_like_the_reference rows_do_not_depend_on_the_batch copies_states
         flipped_bits_are_faults flipped_bits_in_hybrids_are_faults);
 }
 

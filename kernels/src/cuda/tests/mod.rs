@@ -2,6 +2,7 @@ mod products;
 #[cfg(unix)]
 mod routes;
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use rayon::prelude::*;
@@ -12,7 +13,7 @@ use super::Cuda;
 use super::nvrtc::Nvrtc;
 use super::tiling::{self, Kernel, Target};
 use crate::Heads;
-use crate::conformance::{Subject, skip, suite};
+use crate::conformance::{Subject, is_thorough, skip, suite};
 
 const H100: Target = Target {
     architecture: 90,
@@ -105,15 +106,23 @@ fn every_kernel_compiles_without_a_device() {
         Ok(nvrtc) => nvrtc,
         Err(error) => return skip("every_kernel_compiles_without_a_device", &error.to_string()),
     };
-    for target in [H100, RTX_3090, RTX_5090, GTX_1070] {
+    for (turn, target) in [H100, RTX_3090, GTX_1070, RTX_5090].into_iter().enumerate() {
         // The newest architecture runs the same source as the oldest, so a few formats will do there.
         let formats = if target.architecture > 90 { &[Format::Q4_K] } else { Format::ALL };
-        kernels(&target, formats).into_par_iter().for_each(|kernel| {
+        let (mut kernels, mut seen) = (kernels(&target, formats), HashMap::new());
+        for kernel in &kernels {
             assert!(
                 kernel.shared_bytes <= target.shared_bytes,
                 "{kernel} does not fit sm_{}",
                 target.architecture
             );
+        }
+        // Each target compiles each source, and the first three take turns at its further variants.
+        kernels.retain(|kernel| {
+            let variant = *seen.entry(kernel.name).and_modify(|variant| *variant += 1).or_insert(0);
+            is_thorough() || variant == 0 || variant % 3 == turn
+        });
+        kernels.into_par_iter().for_each(|kernel| {
             let (_, remarks) = nvrtc.compile(&kernel, &target).unwrap_or_else(|error| panic!("{error}"));
             let remarks: String = remarks.lines().filter(|line| !line.contains("prior to")).collect();
             assert_eq!(remarks, "", "{kernel} for sm_{}", target.architecture);
