@@ -12,11 +12,13 @@ use tandem_transport::{Identity, Node};
 use tandem_worker::Worker;
 
 use crate::process::{PATIENCE, TOKEN, worker};
+use crate::skip;
 use crate::tiny::Tiny;
 
 /// From one token to several prefill chunks, with answers that cross into a new page.
 const PROMPT_TOKENS: [usize; 6] = [1, 17, 60, 129, 300, 777];
 const ANSWER_TOKENS: usize = 24;
+const CPU: Device = Device::Cpu { threads: 1 };
 
 fn requests(spec: &ModelSpec) -> [Request; PROMPT_TOKENS.len()] {
     let mut rng = fastrand::Rng::with_seed(2);
@@ -54,29 +56,29 @@ async fn ask(coordinator: Coordinator, spec: &ModelSpec) -> Vec<Vec<Sampled>> {
     alone
 }
 
-/// Does `work` on a cluster of `local` workers in this process, and `remote` ones in processes of their own.
+/// Does `work` on a cluster of `local` devices in this process, and `remote` ones in processes of their own.
 #[tokio::main]
 async fn with_cluster<T>(
     model: &Arc<Model>,
     settings: Settings,
-    (local, remote): (usize, usize),
+    (local, remote): (&[Device], usize),
     work: impl AsyncFnOnce(Coordinator) -> T,
 ) -> T {
     let identity = Identity::new(&TOKEN.parse().unwrap());
     let (listener, node) = Node::listen("127.0.0.1:0", &identity).await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let context = Some(model.spec().context.min(2048));
-    let settings = Settings { context, local_workers: local, remote_workers: Some(remote), ..settings };
+    let settings = Settings { context, local_workers: local.len(), remote_workers: Some(remote), ..settings };
     let (coordinator, door, driver) = tandem_coordinator::start(model.clone(), settings, node.clone());
     let _processes: Vec<_> = (0..remote).map(|_| worker(&address, "remote")).collect();
-    for _ in 0..local {
-        let worker = Worker::new("local".into(), Device::Cpu { threads: 1 }, None).unwrap();
+    for &device in local {
+        let worker = Worker::new("local".into(), device, None).unwrap();
         let (model, door) = (model.clone(), door.clone());
         tokio::spawn(worker.serve_locally(node.clone(), model, move |reports| door.admit(reports)));
     }
     let work = async {
         coordinator.watch().wait_for(|status| status.state == State::Ready).await.unwrap();
-        assert_eq!(coordinator.status().stages.len(), local + remote);
+        assert_eq!(coordinator.status().stages.len(), local.len() + remote);
         work(coordinator).await
     };
     tokio::select! {
@@ -87,11 +89,11 @@ async fn with_cluster<T>(
 }
 
 /// What a cluster answers if each stage has so many `ranks`.
-fn answers(path: &str, ranks: usize, workers: (usize, usize)) -> Vec<Vec<Sampled>> {
+fn answers(path: &str, ranks: usize, (local, remote): (usize, usize)) -> Vec<Vec<Sampled>> {
     let model = Arc::new(Model::open(path.as_ref()).unwrap());
     let split = if ranks == 1 { Split::Layers } else { Split::Tensor };
     let settings = Settings { split, ranks: Some(ranks), ..Settings::default() };
-    with_cluster(&model, settings, workers, async |coordinator| {
+    with_cluster(&model, settings, (&vec![CPU; local], remote), async |coordinator| {
         assert!(coordinator.status().stages.iter().all(|seat| seat.ranks == ranks));
         let answers = ask(coordinator.clone(), model.spec()).await;
         assert_eq!(coordinator.status().incidents, []);
@@ -142,6 +144,30 @@ fn ranks_give_the_same_bits_in_any_process_and_as_stages() {
     assert_near(&answers(path, 3, (1, 2)), &two);
 }
 
+#[test]
+#[ignore = "it takes minutes on a software adapter"]
+fn unlike_devices_match_the_reference() {
+    if let Err(error) = Device::Wgpu(0).open() {
+        return skip(error);
+    }
+    let mut devices = vec![CPU, Device::Wgpu(0), Device::Cuda(0)];
+    devices.retain(|device| device.open().is_ok());
+    let model = Arc::new(Model::open("tests/families/fixtures/qwen3_5_moe/model.gguf".as_ref()).unwrap());
+    let run = |devices: &[Device], split| {
+        with_cluster(&model, Settings { split, ..Settings::default() }, (devices, 0), async |coordinator| {
+            let mut answers = Vec::new();
+            for request in requests(model.spec()).into_iter().take(4) {
+                answers.push(collect(coordinator.generate(request).await.unwrap()).await);
+            }
+            assert_eq!(coordinator.status().incidents, []);
+            answers
+        })
+    };
+    let expected = run(&[Device::Reference], Split::Layers);
+    assert_near(&run(&devices, Split::Layers), &expected);
+    assert_near(&run(&devices, Split::Tensor), &expected);
+}
+
 /// Large enough that the fixed costs of a backend, which a plan leaves out, are small beside it.
 fn sizeable(format: Format, mixers: &[Mixer], feed_forward: FeedForward) -> Arc<Model> {
     let layers = mixers.iter().cycle().take(4).map(|&mixer| Layer { mixer, feed_forward }).collect();
@@ -175,7 +201,8 @@ fn memory_is_as_planned() {
     ];
     for (model, split, kv, workers) in cases {
         let settings = Settings { split, kv, verify: tandem_step::Verify::Off, ..Settings::default() };
-        let Status { stages, .. } = with_cluster(&model, settings, (workers, 0), async |it| it.status());
+        let Status { stages, .. } =
+            with_cluster(&model, settings, (&vec![CPU; workers], 0), async |it| it.status());
         for seat in stages {
             let ratio = seat.allocated_bytes as f64 / seat.planned_bytes as f64;
             println!("{split:?} over {workers}: {ratio:.4} of {} bytes", seat.planned_bytes);
