@@ -119,6 +119,13 @@ impl<'a> Batch<'a> {
         })
     }
 
+    /// The sequence that has `row`, and all of its rows.
+    pub(crate) fn sequence_of(&self, row: usize) -> (&'a Sequence, std::ops::Range<usize>) {
+        let (first, sequence, _) =
+            self.sequences().take_while(|sequence| sequence.0 <= row).last().expect("it has rows");
+        (sequence, first..first + sequence.tokens.len())
+    }
+
     pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'a>> + use<'a> {
         self.sequences().flat_map(|(_, sequence, pages)| {
             let positions = sequence.start as usize..;

@@ -119,6 +119,21 @@ impl Recur {
         let betas = alphas + heads.value_heads.next_multiple_of(Parts::ALIGNMENT);
         [heads.channels(), alphas, betas, betas + heads.value_heads]
     }
+
+    /// The query, key and value that a value head reads, counted in heads among all channels.
+    pub(crate) fn channels(heads: Delta, head: usize) -> [usize; 3] {
+        [heads.key_head(head), heads.key_heads + heads.key_head(head), 2 * heads.key_heads + head]
+    }
+
+    /// The columns of a value head's query, key, value, gate, alpha and beta.
+    pub(crate) fn inputs(heads: Delta, head: usize) -> [Range<usize>; 6] {
+        let ([query, key, value], [gates, alphas, betas, _]) =
+            (Self::channels(heads, head), Self::columns(heads));
+        let [query, key, value, gate] = [query, key, value, gates / Delta::HEAD_DIM + head]
+            .map(|index| index * Delta::HEAD_DIM..(index + 1) * Delta::HEAD_DIM);
+        let [alpha, beta] = [alphas, betas].map(|first| first + head..first + head + 1);
+        [query, key, value, gate, alpha, beta]
+    }
 }
 
 /// Adds to each row the weighted results of its choices of SwiGLU experts, which all read `norm(residual)`.

@@ -109,20 +109,11 @@ pub(super) fn pieces(launches: &Launches, batch: &Batch, tap: Tap) -> [Vec<Piece
             [vec![], vec![buffer(attend.qkv), attended, part(attend.output, row..row + 1, run(head, size))]]
         }
         Op::Recur(Recur { input, heads, output, .. }) => {
-            let (first, sequence, _) =
-                batch.sequences().take_while(|sequence| sequence.0 <= row).last().expect("it has rows");
-            let (rows, [gates, alphas, betas, _]) =
-                (first..first + sequence.tokens.len(), Recur::columns(*heads));
+            let (sequence, rows) = batch.sequence_of(row);
             let values = workspace.kept[tap.op].values
                 + ((sequence.slot as usize * workspace.slot_states + head) * STATE_BYTES) as Address;
             let state = || whole(Rows { values, width: MATRIX + HISTORY, pitch: 0 }, 0);
-            let key_head = heads.key_head(head);
-            let runs =
-                [key_head, heads.key_heads + key_head, 2 * heads.key_heads + head, gates / HEAD + head];
-            let columns = runs
-                .map(|index| run(index, HEAD))
-                .into_iter()
-                .chain([alphas, betas].map(|first| run(first + head, 1)));
+            let columns = Recur::inputs(*heads, head).into_iter();
             let inputs = columns
                 .map(|columns| Piece::Copied(copied(workspace.buffers[input.0], rows.clone(), columns)));
             [

@@ -191,9 +191,7 @@ impl Recurrence<'_> {
 
     /// Where the head's query, key and value start among all channels.
     fn channels(&self, head: usize) -> [usize; 3] {
-        let heads = self.recur.heads;
-        [heads.key_head(head), heads.key_heads + heads.key_head(head), 2 * heads.key_heads + head]
-            .map(|index| index * SIZE)
+        Recur::channels(self.recur.heads, head).map(|index| index * SIZE)
     }
 
     /// The head's part of a whole row.

@@ -85,19 +85,11 @@ pub(super) fn pieces<'a>(
             [vec![], vec![buffer(attend.qkv), attended, some(attend.output, run(row, 1), run(head, size))]]
         }
         Op::Recur(Recur { input, heads, output, .. }) => {
-            let (first, sequence, _) =
-                batch.sequences().take_while(|sequence| sequence.0 <= row).last().expect("it has rows");
-            let (rows, [gates, alphas, betas, width]) =
-                (first..first + sequence.tokens.len(), Recur::columns(*heads));
+            let (sequence, rows) = batch.sequence_of(row);
+            let [.., width] = Recur::columns(*heads);
             let (buffer, start) = workspace.kept[op].locate(sequence.slot as usize, head);
             let state = || Piece { buffer, ..whole(start, Recurrence::STATE, 0) };
-            let key_head = heads.key_head(head);
-            let runs =
-                [key_head, heads.key_heads + key_head, 2 * heads.key_heads + head, gates / HEAD + head];
-            let columns = runs
-                .map(|index| run(index, HEAD))
-                .into_iter()
-                .chain([alphas, betas].map(|at| run(at + head, 1)));
+            let columns = Recur::inputs(*heads, head).into_iter();
             let inputs =
                 columns.map(|columns| piece(workspace.buffers[input.0], width, rows.clone(), columns));
             [

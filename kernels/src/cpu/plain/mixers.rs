@@ -76,11 +76,6 @@ fn write_entry(cache: &mut Cache, head: usize, pages: &[u32], position: usize, e
     cache.sums[sum] = share(cache, &places);
 }
 
-/// The heads of queries, keys and values whose histories a value head reads.
-fn channels(heads: Delta, head: usize) -> [usize; 3] {
-    [heads.key_head(head), heads.key_heads + heads.key_head(head), 2 * heads.key_heads + head]
-}
-
 /// Where the element that a recording has at `index` lies in a matrix's strips.
 fn in_strips(index: usize) -> usize {
     const WIDTH: usize = size_of::<Piece>() / size_of::<f32>();
@@ -90,7 +85,7 @@ fn in_strips(index: usize) -> usize {
 
 /// A value head's state, as in [`crate::Recording::Recur`].
 pub fn read_state(state: &State, slot: usize, head: usize) -> Vec<f32> {
-    let histories = channels(state.heads, head).map(|channel| state.histories.get(slot, channel));
+    let histories = Recur::channels(state.heads, head).map(|channel| state.histories.get(slot, channel));
     let history =
         (0..Delta::TAPS - 1).flat_map(|age| histories.map(|history| history[age].as_flattened())).flatten();
     let matrix: &[f32] = bytemuck::cast_slice(state.matrices.get(slot, head));
@@ -99,7 +94,7 @@ pub fn read_state(state: &State, slot: usize, head: usize) -> Vec<f32> {
 
 fn write_state(state: &mut State, slot: usize, head: usize, values: &[f32]) {
     let (history, matrix) = values.split_at(Recurrence::HISTORY);
-    for (kind, channel) in channels(state.heads, head).into_iter().enumerate() {
+    for (kind, channel) in Recur::channels(state.heads, head).into_iter().enumerate() {
         state.histories.change(slot, channel, |stored| {
             for (stored, row) in stored.iter_mut().zip(history.chunks(Recurrence::CHANNELS)) {
                 stored.as_flattened_mut().copy_from_slice(&row[kind * SIZE..][..SIZE]);
