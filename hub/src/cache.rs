@@ -88,8 +88,14 @@ impl Cache {
         if link.is_symlink() {
             return Ok(());
         }
-        let target = format!("{}blobs/{}", "../".repeat(file.path.split('/').count() + 1), file.blob());
-        create(&link, |link| std::os::unix::fs::symlink(target, link))
+        cfg_select! {
+            unix => {
+                let target = format!("{}blobs/{}", "../".repeat(file.path.split('/').count() + 1), file.blob());
+                create(&link, |link| std::os::unix::fs::symlink(target, link))
+            }
+            // A symbolic link would need a privilege.
+            _ => create(&link, |link| fs::hard_link(blob, link)),
+        }
     }
 }
 

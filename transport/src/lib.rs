@@ -1,5 +1,6 @@
 //! How the parts of a cluster prove who they are and pass steps to each other.
 
+mod bell;
 mod congestion;
 mod control;
 mod discovery;

@@ -1,24 +1,23 @@
 //! A ring as an asynchronous stream of bytes, which carries a link's frames within a host.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::UnixStream;
 
+use crate::bell::Awaited;
 use crate::ring::Ring;
 
 pub(crate) struct Pipe {
     ring: Ring,
-    bell: UnixStream,
+    bell: Awaited,
     gone: bool,
 }
 
 impl Pipe {
     pub fn new(ring: Ring) -> io::Result<Self> {
-        let bell = UnixStream::from_std(ring.bell.as_fd().try_clone_to_owned()?.into())?;
+        let bell = ring.bell.awaited()?;
         Ok(Self { ring, bell, gone: false })
     }
 

@@ -1,14 +1,14 @@
 //! Two queues of bytes in memory that two threads or processes share, one each way.
 
-use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use memmap2::{MmapMut, MmapRaw};
 use serde::{Deserialize, Serialize};
+
+use crate::bell::Bell;
 
 /// Small enough to stay in a core's cache.
 const QUEUE_BYTES: usize = 1 << 19;
@@ -21,46 +21,6 @@ pub(crate) const BYTES: usize = 2 * (size_of::<Counters>() + QUEUE_BYTES);
 pub(crate) struct Offer {
     pub socket: [u8; 16],
     pub proof: [u8; 16],
-}
-
-/// One end of a socket on which a side can sleep. The system closes it when a process dies, which wakes the other end.
-pub(crate) struct Bell(UnixStream);
-
-impl Bell {
-    pub fn new(socket: UnixStream) -> io::Result<Self> {
-        socket.set_nonblocking(true).map(|()| Self(socket))
-    }
-
-    pub fn pair() -> io::Result<[Self; 2]> {
-        let (one, other) = UnixStream::pair()?;
-        Ok([Self::new(one)?, Self::new(other)?])
-    }
-
-    pub fn ring(&self) {
-        // A full socket is ringing already, and a closed one has nobody to wake.
-        io::Write::write(&mut &self.0, &[0]).ok();
-    }
-
-    /// Returns whether the other end is still there.
-    pub fn silence(&self) -> bool {
-        loop {
-            match (&self.0).read(&mut [0; 64]) {
-                Ok(0) => return false,
-                Ok(_) => (),
-                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
-            }
-        }
-    }
-
-    pub fn hang_up(&self) {
-        self.0.shutdown(std::net::Shutdown::Both).ok();
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }
 
 /// On a cache line of its own, and of its neighbour's, which some processors fetch with it.

@@ -15,7 +15,8 @@ use rustix::net::{
     SendFlags,
 };
 
-use crate::ring::{BYTES, Bell, Offer, Ring};
+use crate::bell::Bell;
+use crate::ring::{BYTES, Offer, Ring};
 
 fn is_own_user(socket: &UnixStream) -> bool {
     rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())

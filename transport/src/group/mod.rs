@@ -159,7 +159,7 @@ impl Group {
             return Ok(true);
         }
         let bells = self.peers.iter().filter(|peer| !peer.is_done()).filter_map(Peer::bell);
-        let mut bells: Vec<_> = bells.map(|bell| PollFd::new(bell, PollFlags::IN)).collect();
+        let mut bells: Vec<_> = bells.map(|bell| PollFd::new(bell.socket(), PollFlags::IN)).collect();
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         match rustix::event::poll(&mut bells, limit.as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => Ok(false),

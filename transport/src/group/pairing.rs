@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{GroupId, PATIENCE};
+use crate::bell::Bell;
 use crate::node::Purpose;
 use crate::quic::{NETWORK, Wire};
-use crate::ring::{Bell, Ring};
+use crate::ring::Ring;
 use crate::{LinkError, Node, frame};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -9,7 +9,8 @@ use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::pairing::{Event, Events, Parcel};
-use crate::ring::{Bell, Ring};
+use crate::bell::Bell;
+use crate::ring::Ring;
 use crate::{LinkError, frame};
 
 /// In a ring, a message starts with its number, its length and the two halves of its hash.

@@ -5,7 +5,6 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -53,7 +52,10 @@ impl Cache {
     }
 
     fn make_folder(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
+        let mut folder = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
+        folder.recursive(true).create(&self.folder)
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -110,9 +112,9 @@ impl Cache {
     fn evict(&self, coming: u64, since: SystemTime) -> io::Result<Option<&'static str>> {
         let paths = fs::read_dir(&self.folder)?.filter_map(|entry| Some(entry.ok()?.path()));
         let entries: Vec<_> = paths.filter_map(|path| Some((Key::of_file(&path)?.size, path))).collect();
-        let disk = rustix::fs::statvfs(&self.folder)?;
-        let wanted = coming + (disk.f_blocks * disk.f_frsize / 20).min(SPARE_BYTES);
-        let mut lacking = if coming == 0 { 0 } else { wanted.saturating_sub(disk.f_bavail * disk.f_frsize) };
+        let disk = fs4::statvfs(&self.folder)?;
+        let wanted = coming + (disk.total_space() / 20).min(SPARE_BYTES);
+        let mut lacking = if coming == 0 { 0 } else { wanted.saturating_sub(disk.available_space()) };
         let total = entries.iter().fold(0u64, |total, (size, _)| total.saturating_add(*size));
         let mut excess = total.saturating_sub(self.limit);
         if excess > 0 || lacking > 0 {
