@@ -38,8 +38,7 @@ fn quantized<S: Simd, F: Quantized>(simd: S, panel: &[Line], row: usize, values:
                 *codes = simd.word_lanes(quad)[lane].to_le_bytes();
             }
             for (part, values) in values.chunks_exact_mut(GROUP / F::SCALES).enumerate() {
-                let scale = simd.float_lanes(unpacked.scales[part])[lane];
-                let minimum = simd.float_lanes(unpacked.minimums[part])[lane];
+                let [scale, minimum] = unpacked.factors[part].map(|factors| factors[lane]);
                 for (value, &code) in values.iter_mut().zip(&codes[part * GROUP / F::SCALES..]) {
                     *value = scale * (f32::from(code) - F::ZERO as f32) - minimum;
                 }

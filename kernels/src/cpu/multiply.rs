@@ -14,7 +14,7 @@ use super::activations::{TILE_ROWS, Term, Tile};
 use super::formats::opened::{Opened, Unpacked};
 use super::formats::{Block, Float, GROUP, QUADS, Quantized, on_format};
 use super::product::{Left, product};
-use super::simd::{LANES, Line, Simd, enter};
+use super::simd::{LANES, Line, Simd, enter, unrolled};
 
 /// For each row of a tile, a panel's outputs.
 pub type Sums = [[[f32; LANES]; 2]; TILE_ROWS];
@@ -181,33 +181,35 @@ fn products<S: Simd, F: Quantized, const COUNT: usize, const HALVES: usize>(
             negated_sums[term] = simd.splat_word(sum.cast_unsigned());
             dots[term] = [simd.splat_word(sum.wrapping_mul(zero).cast_unsigned()); HALVES];
         }
-        for run in 0..quads / run_length {
-            let mut runs = dots;
-            for run in runs.as_flattened_mut() {
-                *run = simd.open_run(*run);
-            }
-            for step in 0..run_length {
-                let quad = part * quads + run * run_length + step;
-                for term in 0..COUNT {
-                    let bytes = simd.splat_word(terms[term].quads[quad]);
-                    for half in 0..HALVES {
-                        runs[term][half] =
-                            simd.dot(F::CODE_BITS, runs[term][half], weights[half].codes[quad], bytes);
+        let mut runs = dots;
+        unrolled!(S, step in ..QUADS / F::SCALES => {
+            let quad = part * quads + step;
+            for term in 0..COUNT {
+                let bytes = simd.splat_word(terms[term].quads[quad]);
+                for half in 0..HALVES {
+                    let (total, run) = (&mut dots[term][half], &mut runs[term][half]);
+                    if step.is_multiple_of(run_length) {
+                        *run = simd.open_run(*total);
+                    }
+                    *run = simd.dot(F::CODE_BITS, *run, weights[half].codes[quad], bytes);
+                    if (step + 1).is_multiple_of(run_length) {
+                        *total = simd.close_run(*total, *run);
                     }
                 }
             }
-            for (dot, run) in dots.as_flattened_mut().iter_mut().zip(runs.as_flattened()) {
-                *dot = simd.close_run(*dot, *run);
-            }
-        }
+        });
         for term in 0..COUNT {
             for half in 0..HALVES {
-                let (dot, scale) = (simd.convert(dots[term][half]), weights[half].scales[part]);
+                let (dot, scale) =
+                    (simd.convert(dots[term][half]), simd.floats(&weights[half].factors[part][0]));
                 let product = &mut products[term][half];
                 *product = if part == 0 { dot * scale } else { simd.fma(dot, scale, *product) };
                 if F::MINIMUMS {
-                    *product =
-                        simd.fma(simd.convert(negated_sums[term]), weights[half].minimums[part], *product);
+                    *product = simd.fma(
+                        simd.convert(negated_sums[term]),
+                        simd.floats(&weights[half].factors[part][1]),
+                        *product,
+                    );
                 }
             }
         }
@@ -224,7 +226,9 @@ fn floats<S: Simd, F: Float>(simd: S, panel: &[Line], tile: &Tile, sums: &mut Su
         let (rows, sum) = match (tile.rows - row, S::SUMS) {
             (8.., 16..) => (8, float_rows::<S, F, 8, 2>(simd, panel, left, sums)),
             (4.., 8..) => (4, float_rows::<S, F, 4, 2>(simd, panel, left, sums)),
-            (5.., 6..8) => (5, float_rows::<S, F, 5, 1>(simd, panel, left, sums)),
+            (5 | 9.., 6..8) => (5, float_rows::<S, F, 5, 1>(simd, panel, left, sums)),
+            (4.., 6..8) => (4, float_rows::<S, F, 4, 1>(simd, panel, left, sums)),
+            (2.., 6..8) => (2, float_rows::<S, F, 2, 1>(simd, panel, left, sums)),
             (2.., 4..) => (2, float_rows::<S, F, 2, 2>(simd, panel, left, sums)),
             _ => (1, float_rows::<S, F, 1, 2>(simd, panel, left, sums)),
         };

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use tandem_model::Format;
 
-use super::simd::{LANES, Line, Simd};
+use super::simd::{LANES, Line, Simd, unrolled};
 
 /// The values that share one activation scale.
 pub const GROUP: usize = 32;
@@ -242,9 +242,7 @@ macro_rules! layout {
 macro_rules! quads {
     ($block:expr, |$quad:ident| $body:expr) => {{
         let mut codes = [$block.simd.splat_word(0); super::QUADS];
-        for ($quad, codes) in codes.iter_mut().enumerate() {
-            *codes = $body;
-        }
+        super::unrolled!(S, $quad in ..super::QUADS => codes[$quad] = $body);
         codes
     }};
 }

@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Block, Codes, GROUP, LANES, Line, Quantized, Simd};
+use super::{Block, Codes, GROUP, LANES, Line, Quantized, Simd, unrolled};
 
 const MOST_GROUPS: usize = 8;
 
@@ -20,10 +20,10 @@ pub struct Opened {
 
 /// One group of 16 rows.
 #[derive(Clone, Copy)]
-pub struct Unpacked<S: Simd> {
+pub struct Unpacked<'a, S: Simd> {
     pub codes: Codes<S>,
-    pub scales: [S::Floats; 2],
-    pub minimums: [S::Floats; 2],
+    /// For each part, a scale and a minimum.
+    pub factors: &'a [[[f32; LANES]; 2]; 2],
 }
 
 impl Opened {
@@ -31,16 +31,14 @@ impl Opened {
     pub fn read<S: Simd, F: Quantized>(&mut self, simd: S, lines: &[Line], half: usize) {
         let block = Block::new::<F>(simd, lines, half);
         F::look_up(block, &mut self.entries[half]);
-        for (group, halves) in
-            self.factors[..const { F::FORMAT.block_values() / GROUP }].iter_mut().enumerate()
-        {
-            for (part, [scale, minimum]) in halves[half][..F::SCALES].iter_mut().enumerate() {
+        unrolled!(S, group in ..F::FORMAT.block_values() / GROUP => {
+            for (part, [scale, minimum]) in self.factors[group][half][..F::SCALES].iter_mut().enumerate() {
                 *scale = simd.float_lanes(F::scale(block, group, part));
                 if F::MINIMUMS {
                     *minimum = simd.float_lanes(F::minimum(block, group, part));
                 }
             }
-        }
+        });
     }
 
     /// `lines` are those that were last read for this half.
@@ -51,13 +49,8 @@ impl Opened {
         lines: &[Line],
         group: usize,
         half: usize,
-    ) -> Unpacked<S> {
+    ) -> Unpacked<'_, S> {
         let block = Block { entries: &self.entries[half], ..Block::new::<F>(simd, lines, half) };
-        let [first, second] = &self.factors[group][half];
-        Unpacked {
-            codes: F::codes(block, group),
-            scales: [simd.floats(&first[0]), simd.floats(&second[0])],
-            minimums: [simd.floats(&first[1]), simd.floats(&second[1])],
-        }
+        Unpacked { codes: F::codes(block, group), factors: &self.factors[group][half] }
     }
 }

@@ -68,6 +68,7 @@ operators! { Words, |a, b|
 impl Simd for Avx2 {
     const NAME: &str = "avx2";
     const SUMS: usize = 6;
+    const UNROLLS: bool = true;
 
     type Floats = Floats;
     type Words = Words;

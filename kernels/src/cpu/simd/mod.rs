@@ -62,6 +62,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &str;
     /// How many vectors a tile may keep in registers as sums.
     const SUMS: usize;
+    /// Where a vector is several registers, the compiler leaves short loops rolled, so that their shifts are not
+    /// constants and their arrays are not registers. [`unrolled`] then writes them out.
+    const UNROLLS: bool = false;
 
     type Floats: Copy
         + Add<Output = Self::Floats>
@@ -123,11 +126,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn dot(self, code_bits: usize, run: Self::Words, codes: Self::Words, quad: Self::Words) -> Self::Words;
 
     /// Replaces each half of each word, which is below `2^bits`, by that entry of the table. `bits` is 6 or more.
-    /// A load for each entry is several times quicker than a gather.
+    /// A load for each entry is quicker than a gather.
     #[inline(never)]
     fn look_up(self, table: &Table, _bits: usize, lines: &mut [Line]) {
-        for index in bytemuck::cast_slice_mut::<_, u16>(lines) {
-            *index = table.0[usize::from(*index) % table.0.len()];
+        let entry = |index: u32| u32::from(table.0[index as usize % table.0.len()]);
+        for line in lines {
+            line.iter_mut().for_each(|pair| *pair = entry(*pair) | entry(*pair >> 16) << 16);
         }
     }
 
@@ -232,3 +236,25 @@ macro_rules! enter {
     };
 }
 pub(super) use enter;
+
+/// Runs `body` for each index below `count`, which is at most 8, written out if the tier wants that.
+macro_rules! unrolled {
+    ($tier:ty, $index:ident in ..$count:expr => $body:expr) => {
+        if const { <$tier>::UNROLLS } {
+            const { assert!($count <= 8) };
+            $crate::cpu::simd::unrolled!($index, $count, $body, 0 1 2 3 4 5 6 7);
+        } else {
+            #[allow(clippy::needless_range_loop, reason = "the body is written for an index")]
+            for $index in 0..const { $count } {
+                $body;
+            }
+        }
+    };
+    ($index:ident, $count:expr, $body:expr, $($number:literal)*) => {
+        $(if const { $number < $count } {
+            let $index: usize = $number;
+            $body;
+        })*
+    };
+}
+pub(super) use unrolled;

@@ -58,6 +58,7 @@ operators! { Words, |a, b|
 impl Simd for Neon {
     const NAME: &str = "neon-dot";
     const SUMS: usize = 4;
+    const UNROLLS: bool = true;
 
     type Floats = Floats;
     type Words = Words;
