@@ -145,7 +145,7 @@ fn ranks_give_the_same_bits_in_any_process_and_as_stages() {
 }
 
 #[test]
-#[ignore = "it takes minutes on a software adapter"]
+#[ignore = "a software adapter is slow to compile the kernels"]
 fn unlike_devices_match_the_reference() {
     if let Err(error) = Device::Wgpu(0).open() {
         return skip(error);
