@@ -113,8 +113,7 @@ pub(super) fn pieces(launches: &Launches, batch: &Batch, tap: Tap) -> [Vec<Piece
             let values = workspace.kept[tap.op].values
                 + ((sequence.slot as usize * workspace.slot_states + head) * STATE_BYTES) as Address;
             let state = || whole(Rows { values, width: MATRIX + HISTORY, pitch: 0 }, 0);
-            let columns = Recur::inputs(*heads, head).into_iter();
-            let inputs = columns
+            let inputs = Recur::inputs(*heads, head)
                 .map(|columns| Piece::Copied(copied(workspace.buffers[input.0], rows.clone(), columns)));
             [
                 vec![state()],

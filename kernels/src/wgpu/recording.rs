@@ -89,9 +89,8 @@ pub(super) fn pieces<'a>(
             let [.., width] = Recur::columns(*heads);
             let (buffer, start) = workspace.kept[op].locate(sequence.slot as usize, head);
             let state = || Piece { buffer, ..whole(start, Recurrence::STATE, 0) };
-            let columns = Recur::inputs(*heads, head).into_iter();
-            let inputs =
-                columns.map(|columns| piece(workspace.buffers[input.0], width, rows.clone(), columns));
+            let inputs = Recur::inputs(*heads, head)
+                .map(|columns| piece(workspace.buffers[input.0], width, rows.clone(), columns));
             [
                 vec![state()],
                 [state(), some(*output, rows.clone(), run(head, HEAD))].into_iter().chain(inputs).collect(),

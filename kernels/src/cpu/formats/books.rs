@@ -156,15 +156,15 @@ impl<B: Book> Quantized for B {
     #[inline(always)]
     fn look_up<S: Simd>(block: Block<S>, entries: &mut [Line]) {
         let (simd, pairs) = (block.simd, &mut entries[..VALUES / B::SIZE / 2]);
-        for (eighth, lines) in pairs.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            super::unrolled!(S, pair in ..8 => {
-                let mut indices = block.word(4 * eighth + pair / 2) >> (pair % 2 * 8) & simd.splat_word(0x00ff_00ff);
+        for (run, lines) in pairs.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            super::unrolled!(S, line in ..8 => {
+                let pair = 8 * run + line;
+                let mut indices = block.word(pair / 2) >> (line % 2 * 8) & simd.splat_word(0x00ff_00ff);
                 if B::HIGH_BITS > 0 {
-                    let (bit, mask) =
-                        ((8 * eighth + pair) * B::HIGH_BITS, simd.splat_word(0x0100_0100 * ((1 << B::HIGH_BITS) - 1)));
+                    let (bit, mask) = (pair * B::HIGH_BITS, simd.splat_word(0x0100_0100 * ((1 << B::HIGH_BITS) - 1)));
                     indices = indices | block.word(B::STARTS[0] + bit / 16) >> (bit % 16) << 8 & mask;
                 }
-                lines[pair] = simd.word_lanes(indices);
+                lines[line] = simd.word_lanes(indices);
             });
         }
         simd.look_up(B::TABLE, 8 + B::HIGH_BITS, pairs);
