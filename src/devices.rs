@@ -47,7 +47,7 @@ fn gpus() -> Vec<Device> {
 impl Args {
     pub fn resolve(&self) -> Result<Vec<Device>> {
         if !self.assumed.is_empty() {
-            return Ok((0..self.assumed.len()).map(Device::Cuda).collect());
+            return Ok(self.assumed.iter().enumerate().map(|(ordinal, card)| card.device(ordinal)).collect());
         }
         let names: Vec<&str> = self.devices.split(',').map(str::trim).collect();
         let cpus = names.iter().filter(|&&name| name == "cpu").count().max(1);
@@ -82,7 +82,7 @@ impl Args {
     /// For a model with `experts`, `auto` adds to any cards a CPU for those that do not fit them.
     pub fn workers_for(&self, name: &str, experts: bool) -> Result<Vec<Worker>> {
         let devices = self.resolve()?;
-        let helped = experts && self.devices == "auto" && self.assumed.is_empty() && devices[0].is_card();
+        let helped = experts && (self.devices == "auto" || !self.assumed.is_empty()) && devices[0].is_card();
         let has_cpu = devices.iter().any(|device| matches!(device, Device::Cpu { .. }));
         ensure!(
             has_cpu || helped || self.threads.is_none(),
@@ -98,8 +98,14 @@ impl Args {
             worker.with_context(|| format!("cannot use {device}"))
         };
         let helper = helped.then(|| {
-            let cpu = Device::Cpu { threads: self.threads.map_or(Device::cores(), usize::from) };
-            Worker::new(format!("{name}-cpu"), cpu, None).context("cannot use the CPU")
+            let (name, threads) = (format!("{name}-cpu"), self.threads.map_or(Device::cores(), usize::from));
+            let worker = if self.assumed.is_empty() {
+                Worker::new(name, Device::Cpu { threads }, None)
+            } else {
+                let (cpu, probe) = crate::cards::desktop();
+                Worker::described(name, cpu, probe, None)
+            };
+            worker.context("cannot use the CPU")
         });
         devices.iter().enumerate().map(worker).chain(helper).collect()
     }

@@ -82,21 +82,33 @@ pub(crate) fn host_probe(how: &str, threads: usize, bandwidth: f64) -> Result<Pr
     let free_memory = system.available_memory().min(container);
     Ok(Probe {
         description: format!("{}, {how}", system.cpus().first().map_or("CPU", |cpu| cpu.brand().trim())),
-        memory_pool: "RAM".into(),
         // Containers on one machine have different host names, but the same kernel.
         hardware: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
             .or_else(|_| System::host_name())
             .unwrap_or_default(),
         part: (threads as f64 / System::physical_core_count().unwrap_or(threads) as f64).min(1.0),
-        free_memory,
-        reserve: free_memory / 5,
-        bandwidth,
-        // Between what a core with AVX2 and one with AVX-512 were measured at.
-        compute: 4e11 * threads as f64,
-        bus: (3e-6, 5e9),
-        sizes: Cpu::sizes(),
-        prefill_rows: 256,
+        ..Cpu::describe(threads, free_memory, bandwidth)
     })
+}
+
+impl Cpu {
+    /// So many cores, which need not be present.
+    pub fn describe(threads: usize, free_memory: u64, bandwidth: f64) -> Probe {
+        Probe {
+            description: String::new(),
+            memory_pool: "RAM".into(),
+            hardware: String::new(),
+            part: 1.0,
+            free_memory,
+            reserve: free_memory / 5,
+            bandwidth,
+            // Between what a core with AVX2 and one with AVX-512 were measured at.
+            compute: 4e11 * threads as f64,
+            bus: (3e-6, 5e9),
+            sizes: Self::sizes(),
+            prefill_rows: 256,
+        }
+    }
 }
 
 impl fmt::Display for Device {

@@ -12,11 +12,11 @@ fn forecast(command: &mut Command) -> Forecast {
     serde_json::from_str(&output(command.arg("--json"))).unwrap()
 }
 
-/// Every card must be used, and keep `spare` MiB beyond its reserve.
-fn recipe(name: &str, shape: Shape, cards: &str, spare: u64) -> Forecast {
+/// It must use so many `devices`, and each keep `spare` MiB beyond its reserve.
+fn recipe(name: &str, shape: Shape, cards: &str, devices: usize, spare: u64) -> Forecast {
     let (file, options) = (shape.write(), format!("--config deploy/recipes/{name}.toml --assume {cards}"));
     let plan = forecast(&mut tandem(&["plan", file.path().to_str().unwrap()], &options));
-    assert!(plan.fits && plan.stages.len() == cards.split(',').count(), "{plan:#?}");
+    assert!(plan.fits && plan.stages.len() == devices, "{plan:#?}");
     assert!(
         plan.stages.iter().all(|seat| seat.planned_bytes + (spare << 20) <= seat.offered_bytes),
         "{plan:#?}"
@@ -26,7 +26,7 @@ fn recipe(name: &str, shape: Shape, cards: &str, spare: u64) -> Forecast {
 
 #[test]
 fn the_27b_has_237_000_tokens_on_two_3090s() {
-    let plan = recipe("qwen3.6-27b-two-3090", QWEN_27B, "rtx3090,rtx3090", 2048);
+    let plan = recipe("qwen3.6-27b-two-3090", QWEN_27B, "rtx3090,rtx3090", 2, 2048);
     assert_eq!((plan.context, plan.max_context), (237_000, 262_144));
     assert!(plan.slots >= 4 && plan.snapshots >= 4 && plan.prefill_rows >= 1024);
     // A token's f16 KV is 65,536 bytes, and each rank has half.
@@ -38,17 +38,25 @@ fn the_27b_has_237_000_tokens_on_two_3090s() {
 
 #[test]
 fn the_27b_has_131_072_tokens_on_one_3090() {
-    assert_eq!(recipe("qwen3.6-27b-one-3090", QWEN_27B, "rtx3090", 512).context, 131_072);
+    assert_eq!(recipe("qwen3.6-27b-one-3090", QWEN_27B, "rtx3090", 1, 512).context, 131_072);
 }
 
 #[test]
 fn the_35b_has_its_whole_context_on_a_gb10() {
-    assert_eq!(recipe("qwen3.6-35b-a3b-gb10", QWEN_35B, "gb10", 32_768).context, 262_144);
+    assert_eq!(recipe("qwen3.6-35b-a3b-gb10", QWEN_35B, "gb10", 1, 32_768).context, 262_144);
+}
+
+#[test]
+fn the_35b_has_65_536_tokens_on_a_radeon_and_its_cpu() {
+    let plan = recipe("qwen3.6-35b-a3b-rx6700xt", QWEN_35B, "rx6700xt", 2, 0);
+    let card = plan.stages.iter().find(|seat| seat.device.starts_with("wgpu:0")).unwrap();
+    assert_eq!(plan.context, 65_536);
+    assert!(card.planned_bytes > 10 << 30, "{plan:#?}");
 }
 
 #[test]
 fn mixtral_fits_three_small_cards() {
-    let plan = recipe("mixtral-4070-4070-1070", MIXTRAL, "rtx4070,rtx4070,gtx1070", 0);
+    let plan = recipe("mixtral-4070-4070-1070", MIXTRAL, "rtx4070,rtx4070,gtx1070", 3, 0);
     assert_eq!(plan.context, 8192);
     assert!(plan.stages[2].device.contains("rtx4070"), "the head belongs on a fast card");
 }

@@ -40,6 +40,26 @@ fn sizes() -> Sizes {
 }
 
 impl Wgpu {
+    /// A card, which need not be present. `matrices` says whether it has cooperative ones.
+    pub fn describe(matrices: bool, free_memory: u64, bandwidth: f64) -> Probe {
+        // Operations in prefill for each byte in decode, and the step at which prefill reaches that.
+        let (intensity, prefill_rows) = if matrices { (40.0, 1024) } else { (10.0, 512) };
+        Probe {
+            description: String::new(),
+            memory_pool: String::new(),
+            hardware: String::new(),
+            part: 1.0,
+            free_memory,
+            reserve: RESERVE,
+            bandwidth,
+            compute: intensity * bandwidth,
+            // Each sum drains the queue, and goes through the host.
+            bus: (3e-4, 3e9),
+            sizes: sizes(),
+            prefill_rows,
+        }
+    }
+
     pub(crate) fn probe(self) -> Result<Probe> {
         let (gpu, host) = (self.gpu.clone(), host_probe("", Device::cores(), 0.0)?);
         let (adapter, bandwidth) = (&gpu.adapter, self.streaming_speed()?);
@@ -51,22 +71,15 @@ impl Wgpu {
             true => (host.memory_pool, host.free_memory.min(own), host.reserve.min(own / 5)),
             false => (card.clone(), own, RESERVE),
         };
-        // Operations in prefill for each byte in decode, and the step at which prefill reaches that.
-        let (intensity, rows) = if gpu.tier.matrix_side > 0 { (40.0, 1024) } else { (10.0, 512) };
+        let probe = Self::describe(gpu.tier.matrix_side > 0, free_memory, bandwidth);
         Ok(Probe {
             description: adapter.name(),
             memory_pool,
             hardware: if adapter.is_software() { host.hardware } else { card },
-            part: 1.0,
-            free_memory,
             reserve,
-            bandwidth,
-            compute: intensity * bandwidth,
-            // Each sum drains the queue, and goes through the host.
-            bus: (3e-4, 3e9),
-            sizes: sizes(),
             // One binding holds all of a step's rows, and none takes a mebibyte.
-            prefill_rows: (gpu.binding_words >> 18).clamp(64, rows) as u32,
+            prefill_rows: (gpu.binding_words >> 18).clamp(64, probe.prefill_rows as usize) as u32,
+            ..probe
         })
     }
 
