@@ -19,6 +19,10 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use tracing_subscriber::EnvFilter;
 
+/// It keeps large blocks for reuse. With the system's, faulting in each prompt step's rows takes longer than copying them.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs one language model across the GPUs and machines that you own.
 #[derive(Parser)]
 #[command(version)]

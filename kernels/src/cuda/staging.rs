@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
 use tandem_model::Delta;
 use tandem_step::{DECODE_ROWS, Fault, Limits, Phase};
 
@@ -14,6 +15,16 @@ use crate::{Batch, Buffer, Output, Program, Result};
 
 /// Values for taps, beside those of two heads of DeltaNet. More only cost a wait for the device.
 const RECORDED_VALUES: usize = 1 << 21;
+
+/// The fewest rows that are worth handing to another thread.
+const TASK_ROWS: usize = 256;
+
+/// Copies as much as both sides have. Each comes with the distance between its rows.
+fn copy_rows((to, to_pitch): (&mut [f32], usize), (from, from_pitch): (&[f32], usize)) {
+    let (rows, width) =
+        (to.par_chunks_mut(to_pitch).zip(from.par_chunks(from_pitch)), to_pitch.min(from_pitch));
+    rows.with_min_len(TASK_ROWS).for_each(|(to, from)| to[..width].copy_from_slice(&from[..width]));
+}
 
 /// Its memory is in use from [`Staging::send`] until `done`.
 pub(super) struct Staging {
@@ -82,9 +93,7 @@ impl Staging {
         }
         let words = step::encode(batch, head, |draw| first + (4 * draw * vocab) as Address, step);
         if let Some(Rows { values, width, pitch }) = program.input.map(|buffer| workspace.buffers[buffer.0]) {
-            for (padded, row) in padded.chunks_mut(pitch).zip(input.chunks(width)) {
-                padded[..width].copy_from_slice(bytemuck::cast_slice(row));
-            }
+            copy_rows((bytemuck::cast_slice_mut(padded), pitch), (input, width));
             gpu.copy(values, self.input.address(), 4 * self.rows * pitch)?;
         }
         gpu.copy(workspace.step, self.step.address(), 4 * words)
@@ -131,10 +140,8 @@ impl Staging {
             None => output.faults.push(Fault::NotFinite("output".into())),
         }
         if let Some(Rows { width, pitch, .. }) = program.output.map(|buffer| workspace.buffers[buffer.0]) {
-            output.rows.reserve_exact(self.rows * width);
-            for row in padded.chunks(pitch).take(self.rows) {
-                output.rows.extend_from_slice(bytemuck::cast_slice(&row[..width]));
-            }
+            output.rows = vec![0.0; self.rows * width];
+            copy_rows((&mut output.rows, width), (bytemuck::cast_slice(padded), pitch));
         }
         for (op, pieces) in self.taps.drain(..) {
             let recording = assemble(&program.ops[op], pieces.into_iter().map(|piece| &self.kept[piece]));
