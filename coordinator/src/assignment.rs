@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tandem_model::{DrafterSpec, Model};
 use tandem_proto::cluster::{self, Assignment};
 use tandem_step::Limits;
+use tandem_transport::URGENCY;
 
 use crate::members::{Member, MemberId, Members};
 use crate::planner::{Device, Link, Plan, Planner, Speed, host};
@@ -27,6 +28,8 @@ pub(crate) struct Placement {
     pub context: usize,
     /// The last stage runs the model's prediction head.
     pub drafts: bool,
+    /// Decode steps cross links so often that it pays to poll for them, and no stage needs the cores.
+    pub urgent: bool,
     /// What the planner minimises, in seconds.
     pub cost: f64,
     pub speed: Speed,
@@ -112,8 +115,11 @@ impl Assigner {
         let devices = devices(members);
         let planner = Planner::new(&self.model, &self.settings, &devices);
         let plan = planner.plan()?;
+        let seats = self.seats(&planner, &plan, members, id);
+        let on_cards = seats.iter().all(|seat| members.0[&seat.member].device.is_card);
         Ok(Placement {
-            seats: self.seats(&planner, &plan, members, id),
+            urgent: on_cards && plan.stages.len() > 1 && plan.speed.decode(0) > URGENCY.as_secs_f64().recip(),
+            seats,
             stages: plan.stages.len(),
             limits: plan.limits,
             context: plan.context,

@@ -216,8 +216,9 @@ impl Machine {
         while let Life::Planned(plan) = &mut self.life
             && let Some(step) = self.scheduler.next_step(now)
         {
+            let urgent = plan.placement.urgent && step.phase == Phase::Decode;
             let (number, cargo) = (plan.frames, Cargo::Step(step));
-            self.actions.push(Action::Send(Frame { number, cargo, rows: Vec::new(), rows_sum: 0 }));
+            self.actions.push(Action::Send(Frame { number, cargo, rows: Vec::new(), rows_sum: 0, urgent }));
             plan.frames += 1;
         }
         for (id, event) in std::mem::take(&mut self.scheduler.events) {

@@ -6,7 +6,7 @@ pub mod inference;
 #[allow(clippy::large_enum_variant, reason = "a hello is sent once")]
 pub mod cluster {
     /// Raised whenever a control message, a frame or the model description changes its meaning.
-    pub const PROTOCOL: u32 = 4;
+    pub const PROTOCOL: u32 = 5;
 
     tonic::include_proto!("tandem.cluster");
 }

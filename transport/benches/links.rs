@@ -7,6 +7,10 @@ use std::time::{Duration, Instant};
 
 use tandem_transport::{Cargo, Frame, GroupId, Identity, Mailbox, Node, Token};
 
+/// The one that `tandem` has.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Values, and how often: a decode step of a small model and of a large one, and prefill steps.
 const SIZES: [(usize, usize); 4] = [(512, 1000), (5120, 1000), (1 << 20, 20), (20 << 20, 5)];
 /// Between hops, so that threads fall asleep as they do while a stage computes.
@@ -48,6 +52,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                     cargo: Cargo::Sampled(Vec::new(), Default::default()),
                     rows: vec![1.0; values],
                     rows_sum: 0,
+                    urgent: false,
                 };
                 std::thread::sleep(REST);
                 let start = Instant::now();

@@ -24,6 +24,8 @@ pub struct Frame {
     pub rows: Vec<f32>,
     /// Their checksum, as the device that made them took it.
     pub rows_sum: u32,
+    /// Another will follow soon, and a core can be spared to poll for it.
+    pub urgent: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,6 +110,7 @@ mod tests {
             cargo: Cargo::Sampled(vec![Sampled { token: 9, logprobs: None }], Drafts::default()),
             rows: vec![1.5, -2.0],
             rows_sum: 7,
+            urgent: false,
         };
         let mut wire = Vec::new();
         write(&mut wire, &frame, &frame.rows).await.unwrap();

@@ -15,6 +15,7 @@ mod quic;
 mod ring;
 #[cfg(target_os = "linux")]
 mod sharing;
+mod watch;
 
 /// Elsewhere, processes on one host talk over QUIC.
 #[cfg(not(target_os = "linux"))]
@@ -40,6 +41,7 @@ pub use group::{Closer, Group, GroupId};
 pub use identity::{Identity, Token, TokenError};
 pub use link::{Inbox, Mailbox, Outlet};
 pub use node::Node;
+pub use watch::URGENCY;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {

@@ -14,6 +14,7 @@ use crate::node::Purpose;
 use crate::pipe::Pipe;
 use crate::quic::{NETWORK, Wire};
 use crate::ring::Ring;
+use crate::watch::Watched;
 use crate::{Frame, LinkError, Node, frame};
 
 /// Where frames for one stage of one plan go. The coordinator is the stage after the last.
@@ -71,7 +72,7 @@ impl Node {
     pub fn inbox(&self, mailbox: Mailbox) -> Inbox {
         let (sender, letters) = mpsc::unbounded_channel();
         self.mailboxes.0.lock().unwrap().insert(mailbox, sender);
-        Inbox { letters, next: 0, mailbox, mailboxes: self.mailboxes.clone() }
+        Inbox { letters: Watched::new(letters), next: 0, mailbox, mailboxes: self.mailboxes.clone() }
     }
 
     /// Makes the mailbox's reader see [`LinkError::Closed`] after the frames that it has.
@@ -94,7 +95,7 @@ impl Node {
             // Unlike a lone task, a set of them ends when it is dropped.
             let mut task = JoinSet::new();
             if let Some(address) = address {
-                task.spawn_on(node.send(address, mailbox, letters), NETWORK.handle());
+                task.spawn_on(node.send(address, mailbox, Watched::new(letters)), NETWORK.handle());
             }
             match task.join_next().await {
                 Some(Ok(Err(error))) => error,
@@ -109,7 +110,7 @@ impl Node {
         self,
         address: SocketAddr,
         mailbox: Mailbox,
-        mut letters: mpsc::UnboundedReceiver<Letter>,
+        mut letters: Watched<Letter>,
     ) -> Result<(), LinkError> {
         let (wire, ring) = self.dial_near(address, |offer| Purpose::Link(mailbox, offer)).await?;
         let mut stream: Box<dyn AsyncWrite + Send + Unpin> = match ring {
@@ -117,7 +118,8 @@ impl Node {
             None => Box::new(wire.send),
         };
         let write = async {
-            while let Some(letter) = letters.recv().await {
+            while let Some(letter) = letters.receive().await {
+                letters.note(&letter.1);
                 frame::write(&mut stream, &letter, &letter.1.rows).await?;
             }
             Ok(())
@@ -150,7 +152,7 @@ impl Outlet {
 
 /// The receiving end of a link. It refuses a frame of another plan or stage, and one that is not the next in order.
 pub struct Inbox {
-    letters: mpsc::UnboundedReceiver<Result<Letter, LinkError>>,
+    letters: Watched<Result<Letter, LinkError>>,
     next: u64,
     mailbox: Mailbox,
     mailboxes: Arc<Mailboxes>,
@@ -158,17 +160,17 @@ pub struct Inbox {
 
 impl Inbox {
     pub async fn receive(&mut self) -> Result<Frame, LinkError> {
-        let letter = self.letters.recv().await.ok_or(LinkError::Closed)??;
+        let letter = self.letters.receive().await.ok_or(LinkError::Closed)??;
         self.open(letter)
     }
 
     pub fn blocking_receive(&mut self) -> Result<Frame, LinkError> {
-        let letter = self.letters.blocking_recv().ok_or(LinkError::Closed)??;
+        let letter = self.letters.blocking_receive().ok_or(LinkError::Closed)??;
         self.open(letter)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.letters.is_empty()
+        self.letters.queue.is_empty()
     }
 
     fn open(&mut self, (to, frame): Letter) -> Result<Frame, LinkError> {
@@ -181,6 +183,7 @@ impl Inbox {
             format!("step {} came where step {due} was due", frame.number)
         } else {
             self.next += 1;
+            self.letters.note(&frame);
             return Ok(frame);
         };
         Err(LinkError::BadFrame(refusal))
@@ -207,6 +210,7 @@ mod tests {
             cargo: Cargo::Sampled(Vec::new(), Default::default()),
             rows: (0..150_000).map(|value| value as f32).collect(),
             rows_sum: 0,
+            urgent: number == 1,
         }
     }
 

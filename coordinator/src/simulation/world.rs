@@ -68,6 +68,7 @@ impl Setup {
                 / if self.shrinks && used == self.needed { 2 } else { 1 },
             cost: 0.8f64.powi(used as i32),
             drafts: self.head && self.settings.speculate,
+            urgent: false,
             speed: Default::default(),
             reasons: Vec::new(),
         })
