@@ -17,7 +17,10 @@ suite!(avx512, subject("avx512-vnni", 3));
 #[cfg(target_arch = "x86_64")]
 suite!(avx2, subject("avx2", 2));
 #[cfg(target_arch = "aarch64")]
-suite!(neon, subject("neon-dot", 2));
+suite!(neon_dot, subject("neon-dot", 2));
+#[cfg(target_arch = "aarch64")]
+suite!(neon, subject("neon", 1));
+#[cfg(not(target_arch = "aarch64"))]
 suite!(portable, subject("portable", 1));
 
 #[test]

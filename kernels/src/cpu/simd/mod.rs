@@ -48,13 +48,15 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(not(target_arch = "aarch64"))]
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
 #[cfg(target_arch = "aarch64")]
-pub use neon::Neon;
+pub use neon::{NeonDot, NeonPlain};
+#[cfg(not(target_arch = "aarch64"))]
 pub use portable::Portable;
 
 /// A token which proves that the CPU has a tier's instructions.
@@ -224,7 +226,13 @@ macro_rules! tiers {
     };
 }
 
-tiers!($ #[cfg(target_arch = "x86_64")] Avx512, #[cfg(target_arch = "x86_64")] Avx2, #[cfg(target_arch = "aarch64")] Neon, Portable);
+tiers!($
+    #[cfg(target_arch = "x86_64")] Avx512,
+    #[cfg(target_arch = "x86_64")] Avx2,
+    #[cfg(target_arch = "aarch64")] NeonDot,
+    #[cfg(target_arch = "aarch64")] NeonPlain,
+    #[cfg(not(target_arch = "aarch64"))] Portable
+);
 
 /// [`Simd::enter`] on an expression.
 macro_rules! enter {

@@ -1,4 +1,4 @@
-//! NEON with the dot-product instructions. A vector is four registers.
+//! NEON, with the dot-product instructions or without. A vector is four registers.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -7,7 +7,11 @@ use std::mem::transmute;
 use super::{LANES, Line, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon<const DOT: bool>(());
+
+pub type NeonDot = Neon<true>;
+/// For boards such as the Raspberry Pi 4.
+pub type NeonPlain = Neon<false>;
 
 #[derive(Clone, Copy)]
 pub struct Floats([float32x4_t; 4]);
@@ -28,16 +32,11 @@ macro_rules! each {
     };
 }
 
-/// Its intrinsic is not stable yet.
+/// Does what `vdotq_s32` does, if no byte of `b` is -128, so that a pair of products fits 16 bits.
 #[inline]
-#[target_feature(enable = "dotprod")]
-fn sdot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
-    // SAFETY: it touches only these registers.
-    unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b,
-            options(pure, nomem, nostack, preserves_flags))
-    };
-    sums
+#[target_feature(enable = "neon")]
+fn widening_dot(sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
 }
 
 operators! { Floats, |a, b|
@@ -55,8 +54,8 @@ operators! { Words, |a, b|
     Shr shr usize => Self(each!(|i| vshlq_u32(a.0[i], vdupq_n_s32((b as i32).wrapping_neg()))));
 }
 
-impl Simd for Neon {
-    const NAME: &str = "neon-dot";
+impl<const DOT: bool> Simd for Neon<DOT> {
+    const NAME: &str = if DOT { "neon-dot" } else { "neon" };
     const SUMS: usize = 4;
     const UNROLLS: bool = true;
 
@@ -64,7 +63,7 @@ impl Simd for Neon {
     type Words = Words;
 
     fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        (!DOT || is_aarch64_feature_detected!("dotprod")).then_some(Self(()))
     }
 
     #[inline(always)]
@@ -73,7 +72,11 @@ impl Simd for Neon {
         fn entry<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        native!(entry(kernel))
+        #[inline(never)]
+        fn plain_entry<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        if DOT { native!(entry(kernel)) } else { plain_entry(kernel) }
     }
 
     #[inline(always)]
@@ -210,7 +213,15 @@ impl Simd for Neon {
     #[inline(always)]
     fn dot(self, code_bits: usize, run: Words, codes: Words, quad: Words) -> Words {
         let centres = self.splat_word(0x0101_0101 * Self::centre(code_bits));
-        Words(each!(|i| sdot(run.0[i], veorq_u32(codes.0[i], centres.0[i]), quad.0[i])))
+        Words(each!(|i| {
+            let (sums, quad) = (vreinterpretq_s32_u32(run.0[i]), vreinterpretq_s8_u32(quad.0[i]));
+            let codes = vreinterpretq_s8_u32(veorq_u32(codes.0[i], centres.0[i]));
+            vreinterpretq_u32_s32(if DOT {
+                vdotq_s32(sums, codes, quad)
+            } else {
+                widening_dot(sums, codes, quad)
+            })
+        }))
     }
 
     #[inline(always)]
