@@ -1,7 +1,8 @@
 """How fast each protocol streams, beside `tandem bench`. It needs only Python.
 
-TANDEM=target/release/tandem python tests/clients/speed.py MODEL [--tokens N] [OPTIONS OF BOTH COMMANDS]
+TANDEM=target/release/tandem python tests/clients/speed.py MODEL [--tokens N] [--rounds N] [OTHER OPTIONS]
 
+Other options go to both commands. Each round times them all in turn, as a host's speed may drift.
 The model must not stop of its own accord, which one of random weights does not.
 """
 
@@ -77,18 +78,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments, options = parser.parse_known_args()
     options += ["--context", "4096", "--speculate", "off"]
     bench = [TANDEM, "bench", arguments.model, "--prompt", "0", "--generate", str(arguments.tokens), "--json"]
-    expected = json.loads(subprocess.check_output(bench + options))["decode_tok_s"]
-    print(f"bench: {expected:.1f} tokens a second")
+    bench += ["--repeat", "1", *options]
     with serving(arguments.model, *options) as server:
         streams = {
             path: partial(events, server, path) for path in ["completions", "chat/completions", "messages"]
         }
-        for name, stream in {**streams, "gRPC": partial(updates, server)}.items():
-            found = statistics.median(speed(stream, arguments.tokens) for _ in range(3))
-            print(f"{name}: {found:.1f}, {found / expected - 1:+.1%}")
+        streams["gRPC"] = partial(updates, server)
+        rounds = [
+            {"bench": json.loads(subprocess.check_output(bench))["decode_tok_s"]}
+            | {name: speed(stream, arguments.tokens) for name, stream in streams.items()}
+            for _ in range(arguments.rounds)
+        ]
+    for name in rounds[0]:
+        found = statistics.median(speeds[name] for speeds in rounds)
+        ratio = statistics.median(speeds[name] / speeds["bench"] for speeds in rounds)
+        print(f"{name}: {found:.1f} tokens a second, {ratio - 1:+.1%}")
 
 
 if __name__ == "__main__":
