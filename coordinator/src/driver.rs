@@ -174,10 +174,10 @@ impl Driver {
         let status = self.machine.status();
         meters::record(status, self.machine.members().0.len());
         self.status.send_if_modified(|shown| {
-            let changed = shown != status;
-            // These change with every step. The rest is larger, and seldom does.
+            // These change with every step, and a watcher that woke as often would take a core from a CPU worker.
             (shown.load, shown.totals) = (status.load, status.totals);
-            if shown != status {
+            let changed = shown != status;
+            if changed {
                 *shown = status.clone();
             }
             changed

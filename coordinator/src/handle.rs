@@ -107,7 +107,7 @@ impl Coordinator {
         self.status.borrow().clone()
     }
 
-    /// Wakes whenever the status changes.
+    /// Wakes whenever the status changes, other than in its load and totals.
     pub fn watch(&self) -> watch::Receiver<Status> {
         self.status.clone()
     }
