@@ -2,12 +2,13 @@
 
 TANDEM=target/release/tandem python tests/clients/speed.py MODEL [--tokens N] [--rounds N] [OTHER OPTIONS]
 
-Other options go to both commands. Each round times them all in turn, as a host's speed may drift.
+Other options go to both commands. A host's speed drifts, so each round times them all, in a new order.
 The model must not stop of its own accord, which one of random weights does not.
 """
 
 import argparse
 import json
+import random
 import socket
 import statistics
 import struct
@@ -84,16 +85,15 @@ def main() -> None:
     bench = [TANDEM, "bench", arguments.model, "--prompt", "0", "--generate", str(arguments.tokens), "--json"]
     bench += ["--repeat", "1", *options]
     with serving(arguments.model, *options) as server:
-        streams = {
-            path: partial(events, server, path) for path in ["completions", "chat/completions", "messages"]
+        paths = ["completions", "chat/completions", "messages"]
+        streams = {path: partial(events, server, path) for path in paths} | {"gRPC": partial(updates, server)}
+        timers: dict[str, Callable[[], float]] = {
+            "bench": lambda: json.loads(subprocess.check_output(bench))["decode_tok_s"],
+            **{name: partial(speed, stream, arguments.tokens) for name, stream in streams.items()},
         }
-        streams["gRPC"] = partial(updates, server)
-        rounds = [
-            {"bench": json.loads(subprocess.check_output(bench))["decode_tok_s"]}
-            | {name: speed(stream, arguments.tokens) for name, stream in streams.items()}
-            for _ in range(arguments.rounds)
-        ]
-    for name in rounds[0]:
+        orders = (random.Random(seed).sample(list(timers), len(timers)) for seed in range(arguments.rounds))
+        rounds = [{name: timers[name]() for name in order} for order in orders]
+    for name in timers:
         found = statistics.median(speeds[name] for speeds in rounds)
         ratio = statistics.median(speeds[name] / speeds["bench"] for speeds in rounds)
         print(f"{name}: {found:.1f} tokens a second, {ratio - 1:+.1%}")
