@@ -11,15 +11,16 @@ use tandem_transport::{Cargo, Frame, GroupId, Identity, Mailbox, Node, Token};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Values, and how often: a decode step of a small model and of a large one, and prefill steps.
-const SIZES: [(usize, usize); 4] = [(512, 1000), (5120, 1000), (1 << 20, 20), (20 << 20, 5)];
+/// Values, how often, and whether they are polled for: decode steps, and prefill steps.
+const SIZES: [(usize, usize, bool); 4] =
+    [(5120, 1000, false), (5120, 1000, true), (1 << 20, 20, false), (20 << 20, 5, false)];
 /// Between hops, so that threads fall asleep as they do while a stage computes.
 const REST: Duration = Duration::from_millis(1);
 
 fn report(what: &str, values: usize, mut times: Vec<Duration>) {
     times.sort();
     let [median, slow] = [times.len() / 2, times.len() * 9 / 10].map(|index| times[index]);
-    println!("{what} of {:>6} KiB: median {median:>9.1?}, 90th percentile {slow:>9.1?}", values / 256);
+    println!("{what:12} of {:>6} KiB: median {median:>9.1?}, 90th percentile {slow:>9.1?}", values / 256);
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -43,7 +44,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut group = node.group(GroupId { plan: 0, stage: 0, lane: 0 }, rank, &[other; 2]);
 
     let mut number = 0;
-    for (values, rounds) in SIZES {
+    for (values, rounds, urgent) in SIZES {
         let (mut hops, mut exchanges, words) = (Vec::new(), Vec::new(), vec![1; values]);
         for _ in 0..rounds {
             if rank == 0 {
@@ -52,7 +53,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                     cargo: Cargo::Sampled(Vec::new(), Default::default()),
                     rows: vec![1.0; values],
                     rows_sum: 0,
-                    urgent: false,
+                    urgent,
                 };
                 std::thread::sleep(REST);
                 let start = Instant::now();
@@ -70,7 +71,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             exchanges.push(start.elapsed());
         }
         if rank == 0 {
-            report("a hop      ", values, hops);
+            report(if urgent { "a polled hop" } else { "a hop" }, values, hops);
             report("an exchange", values, exchanges);
         }
     }
