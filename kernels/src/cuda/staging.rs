@@ -151,3 +151,18 @@ impl Staging {
         Ok(output)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_come_back_from_their_padding() {
+        let rows = Vec::from_iter((0..3 * 1001).map(|value| value as f32));
+        let (mut padded, mut back) = (vec![-1.0; 4 * 2000], vec![0.0; rows.len()]);
+        copy_rows((&mut padded, 4), (&rows, 3));
+        assert_eq!(padded[4 * 1000..][..5], [3000.0, 3001.0, 3002.0, -1.0, -1.0]);
+        copy_rows((&mut back, 3), (&padded, 4));
+        assert_eq!(back, rows);
+    }
+}
