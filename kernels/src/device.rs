@@ -49,6 +49,14 @@ impl Device {
         !matches!(self, Self::Reference | Self::Cpu { .. })
     }
 
+    /// For a test to hold while it uses a card. Loading or freeing waits for all of the process's kernels there, which
+    /// would stall another test's ranks, whose kernels wait for each other.
+    #[cfg(any(test, feature = "faults"))]
+    pub fn take_turn(self) -> Option<std::sync::MutexGuard<'static, ()>> {
+        static CARD: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        matches!(self, Self::Cuda(_)).then(|| CARD.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
+    }
+
     pub fn probe(self) -> Result<Probe> {
         match self {
             Self::Reference => Ok(Probe { compute: 1e9, ..host_probe("plain code", 1, 1e8)? }),

@@ -47,5 +47,6 @@ fn cpu() {
 
 #[test]
 fn cuda() {
+    let _turn = Device::Cuda(0).take_turn();
     check(Device::Cuda(0));
 }

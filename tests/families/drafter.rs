@@ -103,6 +103,7 @@ fn cpu() {
 
 #[test]
 fn cuda() {
+    let _turn = Device::Cuda(0).take_turn();
     check(Device::Cuda(0), "", FAST_TOLERANCE);
 }
 

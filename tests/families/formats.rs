@@ -89,6 +89,7 @@ fn cpu() {
 /// Each shape compiles kernels of its own, so this takes one format of each block size.
 #[test]
 fn cuda() {
+    let _turn = Device::Cuda(0).take_turn();
     check(Device::Cuda(0), &[Format::Q4_K, Format::Q8_0, Format::NVFP4], FAST_TOLERANCE);
 }
 

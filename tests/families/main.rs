@@ -81,6 +81,7 @@ macro_rules! families {
 
             #[test]
             fn cuda() {
+                let _turn = Device::Cuda(0).take_turn();
                 check(Device::Cuda(0), stringify!($family), &$files, FAST_TOLERANCE);
             }
 

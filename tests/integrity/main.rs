@@ -34,6 +34,7 @@ macro_rules! on {
         #[test]
         $(#[$attribute])*
         fn $name() {
+            let _turn = $device.take_turn();
             match $device.open().map(drop) {
                 Ok(()) => $case($device),
                 Err(reason) => note(format!("{}::{} skipped: {reason}", stringify!($module), stringify!($name))),

@@ -42,9 +42,12 @@ const TOLERANCE: f32 = 2e-3;
 
 /// The first device, made to look like the target that `restrict` gives.
 fn subject(restrict: fn(Target) -> Option<Target>) -> Result<Subject, String> {
+    let turn = crate::Device::Cuda(0).take_turn();
     let own = Cuda::new(0).map_err(|error| error.to_string())?.gpu.target;
     let target = restrict(own).ok_or("the device lacks this tier")?;
     let open = move || -> Box<dyn crate::Backend> {
+        // The subject keeps the card for as long as it lives.
+        let _turn = &turn;
         let mut cuda = Cuda::new(0).unwrap();
         cuda.gpu.target = target;
         Box::new(cuda)

@@ -67,6 +67,7 @@ fn nccl_agrees() {
         assert_eq!(found.1, "sum through NCCL");
         return assert!(found.0 == wanted.0);
     }
+    let _turn = crate::Device::Cuda(0).take_turn();
     if Cuda::new(0).is_err() || !Nccl::is_present() {
         return skip("nccl_agrees", "it needs a CUDA device and libnccl.so.2");
     }

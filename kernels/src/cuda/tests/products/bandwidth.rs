@@ -77,6 +77,7 @@ fn step_seconds(cuda: &mut Cuda, rows: usize) -> f64 {
 #[test]
 #[ignore = "a benchmark"]
 fn of_every_format() {
+    let _turn = crate::Device::Cuda(0).take_turn();
     for &format in Format::ALL.iter().filter(|&&format| !matches!(format, Format::F32 | Format::BF16)) {
         let mut cuda = match Cuda::new(0) {
             Ok(cuda) => cuda,
